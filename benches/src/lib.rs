@@ -1,0 +1,1 @@
+//! Times both programs beside their Python peers.

@@ -1,0 +1,64 @@
+//! The two files that a command writes, and what they may replace.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rlhf_format::{FinishedFile, PreparedFile, Split, folder_of, held_out_path};
+
+pub struct Destination {
+    pub path: PathBuf,
+    pub sibling: PathBuf,
+    /// What the file there now holds.
+    pub replaces: Option<String>,
+}
+
+impl Destination {
+    /// Fails, before any work is done, if writing would destroy something that is not ours.
+    pub fn check(path: &Path, inputs: &[&PathBuf], force: bool) -> Result<Self> {
+        let sibling = held_out_path(path);
+        let replaces = check_one(path, Split::Train, inputs, force)?;
+        check_one(&sibling, Split::HeldOut, inputs, force)?;
+        Ok(Self { path: path.into(), sibling, replaces })
+    }
+
+    pub fn make_folder(&self) -> Result<&Path> {
+        let folder = folder_of(&self.path);
+        fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
+        Ok(folder)
+    }
+
+    /// The old sibling goes first and the new one comes last, so that wherever this is stopped, no
+    /// file stands beside held-out rows that are not its own.
+    pub fn publish(&self, training: FinishedFile, held_out: Option<FinishedFile>) -> Result<()> {
+        if self.sibling.symlink_metadata().is_ok() {
+            fs::remove_file(&self.sibling)
+                .with_context(|| format!("cannot remove {}", self.sibling.display()))?;
+        }
+        training.publish()?;
+        held_out.map_or(Ok(()), FinishedFile::publish)
+    }
+}
+
+fn check_one(path: &Path, split: Split, inputs: &[&PathBuf], force: bool) -> Result<Option<String>> {
+    let name = path.display();
+    ensure!(!path.is_dir() && !name.to_string().ends_with('/'), "{name} is a folder; --out names a file");
+    let Ok(target) = path.canonicalize() else { return Ok(None) };
+    ensure!(target.is_file(), "{name} is not an ordinary file; choose another --out");
+    let is_input = inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == target));
+    ensure!(force || !is_input, "{name} is an input; choose another --out, or add --force to overwrite it");
+    let file = PreparedFile::open(path).ok().filter(PreparedFile::is_untouched);
+    match file.as_ref().and_then(|file| Some((file.rows(), file.manifest()?))) {
+        Some((rows, manifest)) if force || manifest.split == split => {
+            let (kind, recipe, model) = (manifest.kind, &manifest.recipe.name, &manifest.model);
+            Ok(Some(format!("{rows} {kind} rows of the recipe {recipe}, for {model}")))
+        }
+        None if force => Ok(Some("something that rlhf-data did not write".into())),
+        Some(_) => bail!(
+            "{name} belongs to another prepared file; choose another --out, or add --force to replace it"
+        ),
+        None => {
+            bail!("{name} was not written by rlhf-data; choose another --out, or add --force to replace it")
+        }
+    }
+}

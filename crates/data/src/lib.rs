@@ -1,0 +1,19 @@
+//! `rlhf-data`: turns datasets into tokenized Parquet.
+//!
+//! A recipe says what one record becomes. Everything else is shared, and takes two passes. The first
+//! reads and converts on all threads into a temporary spool, because which rows are held out is known
+//! only at the end. The second deals the spool out to the two files.
+
+mod account;
+mod cli;
+mod convert;
+mod destination;
+mod in_order;
+mod numpy_random;
+mod prepare;
+mod recipe;
+mod split;
+mod spool;
+mod write;
+
+pub use cli::Cli;

@@ -1,0 +1,74 @@
+//! Which rows are held out.
+
+use std::collections::{BTreeMap, HashSet};
+
+use anyhow::{Result, ensure};
+
+/// What a recipe holds out unless `--eval-rows` gives the number.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rule {
+    /// The first so many rows of the test split or of `--eval-input`; without either, the last so many.
+    TestSplit(u64),
+    /// So many, chosen by their prompts' hashes.
+    Seeded(u64),
+    /// Likewise: 2% of the rows, up to 1,000.
+    Share,
+}
+
+#[derive(Debug)]
+pub enum HeldOut {
+    /// The rows from this one on.
+    From(usize),
+    /// The rows with these keys.
+    Keys(HashSet<u64>),
+}
+
+impl HeldOut {
+    pub fn choose(rule: Rule, asked: Option<u64>, keys: &[u64]) -> Result<Self> {
+        let rows = keys.len() as u64;
+        let by_rule = match rule {
+            Rule::TestSplit(count) | Rule::Seeded(count) => count,
+            Rule::Share => rows.div_ceil(50).min(1000),
+        };
+        let count = asked.unwrap_or(by_rule.min(rows / 5));
+        ensure!(count < rows, "--eval-rows {count} leaves nothing to train on: only {rows} rows were kept");
+        Ok(match rule {
+            Rule::TestSplit(_) => Self::From((rows - count) as usize),
+            Rule::Seeded(_) | Rule::Share => Self::Keys(smallest_keys(keys, count)),
+        })
+    }
+
+    pub fn contains(&self, row: usize, key: u64) -> bool {
+        match self {
+            Self::From(first) => row >= *first,
+            Self::Keys(keys) => keys.contains(&key),
+        }
+    }
+}
+
+/// The smallest keys whose rows add up to `count`, passing over any that would go beyond it.
+fn smallest_keys(keys: &[u64], count: u64) -> HashSet<u64> {
+    let candidates = 2 * count as usize + 1024;
+    let mut rows_by_key = BTreeMap::<u64, u64>::new();
+    let mut ceiling = u64::MAX;
+    for &key in keys {
+        if key <= ceiling {
+            *rows_by_key.entry(key).or_default() += 1;
+            if rows_by_key.len() > candidates {
+                ceiling = rows_by_key.pop_last().map_or(ceiling, |(largest, _)| largest - 1);
+            }
+        }
+    }
+    let mut left = count;
+    let fits = |(key, rows)| left.checked_sub(rows).map(|rest| (left = rest, key).1);
+    rows_by_key.into_iter().filter_map(fits).collect()
+}
+
+/// How many held-out rows have a prompt that a training row has too.
+pub fn overlap(training: impl Iterator<Item = u64>, held_out: &[u64]) -> u64 {
+    let mut unseen: HashSet<u64> = held_out.iter().copied().collect();
+    for key in training {
+        unseen.remove(&key);
+    }
+    held_out.iter().filter(|key| !unseen.contains(key)).count() as u64
+}

@@ -1,0 +1,25 @@
+//! The prepared file: all that `rlhf-data` and `rlhf-train` share.
+//!
+//! It is ordinary Parquet whose columns depend on its [`Kind`], with a JSON [`Manifest`] in its
+//! metadata. [`Writer`] makes one atomically. [`PreparedFile`] reads one, also when another program
+//! wrote it, as checked [`Row`]s in bounded memory. `docs/file-format.md` describes the format.
+//!
+//! How both programs print and end ([`say`], [`note`], [`exit_code`]) lives here too.
+
+mod decode;
+mod kind;
+mod manifest;
+mod parquet_file;
+mod prepared;
+mod row;
+mod shuffle;
+mod terminal;
+mod writer;
+
+pub use kind::Kind;
+pub use manifest::{Counts, FORMAT_VERSION, Manifest, Recipe, SpecialIds, Split};
+pub use parquet_file::{ParquetFile, type_name};
+pub use prepared::{Order, PreparedFile, held_out_path};
+pub use row::{IGNORE, LabelledRow, PreferenceRow, PromptRow, Row, Survey};
+pub use terminal::{UsageError, exit_code, note, printable, say, shell_word};
+pub use writer::{Encoder, FinishedFile, RowGroup, Writer, folder_of};

@@ -1,0 +1,188 @@
+//! Writing a prepared file: row groups are encoded on any thread, appended in order, and the file
+//! takes its name only once it is whole and on disk.
+
+use std::fs::File;
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use arrow::array::{ArrayRef, Int32Array, ListArray, StringArray};
+use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::basic::{Compression, Encoding};
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::writer::SerializedFileWriter;
+use tempfile::TempPath;
+
+use crate::{Kind, Manifest, Row, Survey, manifest};
+
+pub(crate) const CREATED_BY: &str = "rlhf-data";
+
+/// A file being written under a hidden name. Dropping it removes that file.
+pub struct Writer {
+    parquet: SerializedFileWriter<BufWriter<File>>,
+    encoder: Encoder,
+    file: FinishedFile,
+    rows: u64,
+    survey: Survey,
+}
+
+/// Turns rows into row groups for its [`Writer`].
+#[derive(Clone)]
+pub struct Encoder {
+    schema: SchemaRef,
+    factory: Arc<ArrowRowGroupWriterFactory>,
+}
+
+/// Encoded rows, ready to append.
+pub struct RowGroup {
+    columns: Vec<ArrowColumnChunk>,
+    rows: u64,
+    survey: Survey,
+}
+
+/// A whole file, synced, that does not have its name yet. Dropping it removes it.
+pub struct FinishedFile {
+    hidden: TempPath,
+    path: PathBuf,
+}
+
+/// The folder that holds `path`, also when `path` is a bare name.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+impl Writer {
+    /// `with_target` says whether a prompts file has the optional `target` column.
+    pub fn create(path: &Path, kind: Kind, with_target: bool) -> Result<Self> {
+        let all = kind.schema();
+        let fields = all.fields().iter().filter(|field| with_target || !field.is_nullable());
+        let schema = Arc::new(Schema::new(fields.cloned().collect::<Vec<_>>()));
+        // `make` leaves the permissions to the umask, where a plain temporary file would be private.
+        let made = tempfile::Builder::new()
+            .prefix(".rlhf-data-")
+            .make_in(folder_of(path), |path| File::create_new(path));
+        let (file, hidden) = made.with_context(|| cannot_write(path))?.into_parts();
+        let arrow = ArrowWriter::try_new(
+            BufWriter::with_capacity(1 << 18, file),
+            schema.clone(),
+            Some(properties()),
+        )?;
+        let (parquet, factory) = arrow.into_serialized_writer()?;
+        Ok(Self {
+            parquet,
+            encoder: Encoder { schema, factory: Arc::new(factory) },
+            file: FinishedFile { hidden, path: path.to_owned() },
+            rows: 0,
+            survey: Survey::default(),
+        })
+    }
+
+    pub fn encoder(&self) -> Encoder {
+        self.encoder.clone()
+    }
+
+    pub fn append(&mut self, group: RowGroup) -> Result<()> {
+        self.survey.include(self.rows, group.survey);
+        self.rows += group.rows;
+        let written = self.parquet.next_row_group().and_then(|mut writer| {
+            group.columns.into_iter().try_for_each(|column| column.append_to_row_group(&mut writer))?;
+            writer.close()
+        });
+        written.map(drop).with_context(|| cannot_write(&self.file.path))
+    }
+
+    /// Stores `manifest`, with its longest row and largest id taken from the rows appended.
+    pub fn finish(mut self, manifest: Manifest) -> Result<FinishedFile> {
+        let Survey { longest_row, longest_row_index, largest_id } = self.survey;
+        let json =
+            serde_json::to_string(&Manifest { longest_row, longest_row_index, largest_id, ..manifest })?;
+        self.parquet.append_key_value_metadata(KeyValue::new(manifest::KEY.into(), json));
+        let synced = || -> Result<()> { Ok(self.parquet.into_inner()?.into_inner()?.sync_all()?) };
+        synced().with_context(|| cannot_write(&self.file.path))?;
+        Ok(self.file)
+    }
+}
+
+impl FinishedFile {
+    /// Gives the file its name in one step, replacing whatever had it.
+    pub fn publish(self) -> Result<()> {
+        self.hidden
+            .persist(&self.path)
+            .map_err(|failure| failure.error)
+            .with_context(|| cannot_write(&self.path))?;
+        // Makes the new name outlive a power cut, on the systems that can sync a folder.
+        let _ = File::open(folder_of(&self.path)).and_then(|folder| folder.sync_all());
+        Ok(())
+    }
+}
+
+impl Encoder {
+    pub fn encode(&self, rows: &[Row]) -> Result<RowGroup> {
+        let mut columns = Vec::new();
+        // The row group's index only matters to encryption.
+        for (field, mut writer) in self.schema.fields().iter().zip(self.factory.create_column_writers(0)?) {
+            for leaf in compute_leaves(field, &column(field, rows)?)? {
+                writer.write(&leaf)?;
+            }
+            columns.push(writer.close()?);
+        }
+        let mut survey = Survey::default();
+        (0..).zip(rows).for_each(|(index, row)| survey.include(index, Survey::of(row)));
+        Ok(RowGroup { columns, rows: rows.len() as u64, survey })
+    }
+}
+
+fn column(field: &Field, rows: &[Row]) -> Result<ArrayRef> {
+    let name = field.name().as_str();
+    let DataType::List(item) = field.data_type() else {
+        let text = |row| match (name, row) {
+            ("prompt", &Row::Prompt(ref row)) => Ok(Some(row.prompt.as_deref().unwrap_or_default())),
+            ("target", Row::Prompt(row)) => Ok(row.target.as_deref()),
+            _ => bail!("a row has no `{name}`"),
+        };
+        return Ok(Arc::new(rows.iter().map(text).collect::<Result<StringArray>>()?));
+    };
+    let mut values: Vec<i32> = Vec::with_capacity(rows.iter().map(Row::length).sum());
+    let mut offsets = vec![0];
+    for row in rows {
+        let mut add_ids = |ids: &[u32]| values.extend(ids.iter().map(|id| id.cast_signed()));
+        match (name, row) {
+            ("prompt_ids", Row::Prompt(row)) => add_ids(&row.prompt_ids),
+            ("prompt_ids", Row::Preference(row)) => add_ids(&row.prompt_ids),
+            ("chosen_ids", Row::Preference(row)) => add_ids(&row.chosen_ids),
+            ("rejected_ids", Row::Preference(row)) => add_ids(&row.rejected_ids),
+            ("input_ids", Row::Labelled(row)) => add_ids(&row.input_ids),
+            ("labels", Row::Labelled(row)) => values.extend_from_slice(&row.labels),
+            ("attention_mask", Row::Labelled(row)) => values.resize(values.len() + row.input_ids.len(), 1),
+            _ => bail!("a row has no `{name}`"),
+        }
+        offsets.push(i32::try_from(values.len()).context("too many tokens for one row group")?);
+    }
+    let values = Arc::new(Int32Array::from(values));
+    Ok(Arc::new(ListArray::try_new(item.clone(), OffsetBuffer::new(offsets.into()), values, None)?))
+}
+
+fn properties() -> WriterProperties {
+    let mut properties = WriterProperties::builder()
+        .set_created_by(CREATED_BY.into())
+        .set_statistics_enabled(EnabledStatistics::None)
+        .set_dictionary_enabled(false)
+        .set_write_batch_size(16 * 1024)
+        // Bit-packing takes an id to about two bytes and a run to nothing, faster than a compressor.
+        .set_encoding(Encoding::DELTA_BINARY_PACKED);
+    for text in ["prompt", "target"] {
+        properties = properties
+            .set_column_encoding(text.into(), Encoding::PLAIN)
+            .set_column_compression(text.into(), Compression::SNAPPY);
+    }
+    properties.build()
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}

@@ -1,0 +1,74 @@
+//! What sits on top of a model's hidden states.
+
+use anyhow::Result;
+use rlhf_ops::activation::Activation;
+use rlhf_ops::linear::Linear;
+use rlhf_ops::{Param, Tape, Value};
+
+use crate::plan::{Fresh, Plan};
+
+/// The value head's tensors start with this. They belong to the run and are not saved with the model.
+pub const VALUE_HEAD_PREFIX: &str = "value_head.";
+
+/// What a model is loaded for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    /// Predicting the next token, and with a value head the return from there on.
+    Language(Option<ValueHead>),
+    /// Judging the step that ends at a token: class 0 is wrong and 1 is right.
+    Steps,
+    /// Classifying a whole text from its first token, with the checkpoint's own labels.
+    Classify,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ValueHead {
+    Linear,
+    /// `Linear(d, 2d)`, ReLU, `Linear(2d, 1)`.
+    TwoLayer,
+}
+
+/// A family's answer to a [`Task`].
+pub struct Heads {
+    /// The `transformers` class that loads the saved model.
+    pub architecture: &'static str,
+    pub vocabulary: Option<Param>,
+    pub head: Option<Head>,
+}
+
+/// One or two linear layers that give a few numbers for each row.
+#[derive(Clone, Copy, Debug)]
+pub struct Head {
+    pub(crate) hidden: Option<(Linear, Activation)>,
+    pub(crate) output: Linear,
+}
+
+impl Head {
+    /// The last layer starts at zero, so the first values do not depend on the seed.
+    pub(crate) fn value(plan: &mut Plan, kind: ValueHead, width: usize) -> Self {
+        let mut layer = |name, inputs, outputs, fresh| {
+            plan.new_linear(&format!("{VALUE_HEAD_PREFIX}{name}"), inputs, outputs, fresh)
+        };
+        match kind {
+            ValueHead::Linear => Self { hidden: None, output: layer("output", width, 1, Fresh::Zero) },
+            ValueHead::TwoLayer => {
+                let hidden = layer("hidden", width, 2 * width, Fresh::Uniform((width as f32).sqrt().recip()));
+                Self {
+                    hidden: Some((hidden, Activation::Relu)),
+                    output: layer("output", 2 * width, 1, Fresh::Zero),
+                }
+            }
+        }
+    }
+
+    pub(crate) fn steps(plan: &mut Plan, width: usize) -> Self {
+        Self { hidden: None, output: plan.new_linear("classifier", width, 2, Fresh::Zero) }
+    }
+
+    pub fn forward(self, tape: &mut Tape, states: &Value) -> Result<Value> {
+        let Some((hidden, activation)) = self.hidden else { return Ok(self.output.forward(tape, states)?) };
+        let widened = hidden.forward(tape, states)?;
+        let activated = activation.forward(tape, &widened)?;
+        Ok(self.output.forward(tape, &activated)?)
+    }
+}

@@ -1,0 +1,17 @@
+//! Model families, their heads, loading, saving and generation.
+//!
+//! A [`Model`] is only a description: where each parameter lies and which operations use it. The numbers
+//! are separate [`rlhf_ops::Weights`], so one description serves a policy and its reference.
+
+mod checkpoint;
+mod family;
+mod generate;
+mod head;
+mod model;
+mod plan;
+
+pub use family::Shape;
+pub use generate::{Prompt, Response, Sampler, States};
+pub use head::{Head, Task, ValueHead};
+pub use model::Model;
+pub use plan::Trained;

@@ -1,0 +1,76 @@
+//! `--where`, evaluated by polars.
+
+use anyhow::{Context, Result, bail};
+use polars::prelude::{AnyValue, Column, DataFrame, DataType, Expr, Field, IntoLazy, Series};
+use rlhf_format::UsageError;
+
+use crate::Value;
+
+pub struct Filter {
+    condition: Expr,
+    /// Each column that it reads, with its position in a row.
+    columns: Vec<(String, usize)>,
+}
+
+impl Filter {
+    /// Adds the columns that `sql` reads to `columns`.
+    pub fn new(sql: &str, columns: &mut Vec<String>) -> Result<Self> {
+        let condition = polars::sql::sql_expr(sql)
+            .map_err(|error| UsageError(format!("--where is not an SQL condition: {error}")))?;
+        let mut names: Vec<_> =
+            condition.clone().meta().root_names().iter().map(|name| name.to_string()).collect();
+        names.sort();
+        names.dedup();
+        let place = |name: String| {
+            let position = columns.iter().position(|column| *column == name).unwrap_or(columns.len());
+            if position == columns.len() {
+                columns.push(name.clone());
+            }
+            (name, position)
+        };
+        Ok(Self { condition, columns: names.into_iter().map(place).collect() })
+    }
+
+    /// Whether each row passes. As in SQL, a null does not.
+    pub fn apply(&self, rows: &[Vec<Value>]) -> Result<Vec<bool>> {
+        let column = |(name, position): &(String, usize)| {
+            let values = series(name, rows.iter().map(|row| &row[*position]));
+            Ok(Column::from(values.with_context(|| format!("the column `{name}`"))?))
+        };
+        let frame = DataFrame::new(rows.len(), self.columns.iter().map(column).collect::<Result<_>>()?)?;
+        let result = frame.lazy().with_column(self.condition.clone().alias("--where")).collect()?;
+        let verdicts = result.column("--where")?;
+        match verdicts.dtype() {
+            DataType::Null => Ok(vec![false; rows.len()]),
+            DataType::Boolean => Ok(verdicts.bool()?.iter().map(|verdict| verdict == Some(true)).collect()),
+            other => bail!("it gives {other}, not true or false"),
+        }
+    }
+}
+
+fn series<'a>(name: &str, values: impl Iterator<Item = &'a Value<'a>>) -> Result<Series> {
+    let values: Vec<_> = values.map(any_value).collect::<Result<_>>()?;
+    Ok(Series::from_any_values(name.into(), &values, false)?)
+}
+
+fn any_value<'a>(value: &'a Value<'a>) -> Result<AnyValue<'a>> {
+    Ok(match value {
+        Value::Null => AnyValue::Null,
+        Value::Bool(value) => AnyValue::Boolean(*value),
+        Value::Integer(value) => AnyValue::Int64(*value),
+        Value::Float(value) => AnyValue::Float64(*value),
+        Value::Text(text) => AnyValue::String(text),
+        Value::List(items) => AnyValue::List(series("", items.iter())?),
+        Value::Object(members) => {
+            let values: Vec<_> = members.iter().map(|(_, value)| any_value(value)).collect::<Result<_>>()?;
+            let field = |((name, _), value): (&(std::borrow::Cow<str>, _), &AnyValue)| {
+                Field::new(name.as_ref().into(), value.dtype())
+            };
+            let fields = members.iter().zip(&values).map(field).collect();
+            AnyValue::StructOwned(Box::new((values, fields)))
+        }
+        Value::Other(name) => {
+            bail!("it is {name}; only text, numbers, booleans, lists and objects can be tested")
+        }
+    })
+}

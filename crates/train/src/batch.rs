@@ -1,0 +1,75 @@
+//! What the methods share: cutting a batch into pieces, scoring answers, and turning a loss into gradients.
+
+use anyhow::{Context, Result};
+use candle_core::{DType, Device, Tensor, Var};
+use rlhf_ops::{Forest, Gradients, Tape, Value};
+
+/// Runs of items with at most `budget` tokens each. A longer item goes alone.
+pub fn pieces<T>(mut items: &[T], budget: usize, tokens: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
+    std::iter::from_fn(move || {
+        let mut total = 0;
+        let fitting = items.iter().take_while(|item| {
+            total += tokens(item);
+            total <= budget
+        });
+        items.split_off(..fitting.count().max(1))
+    })
+}
+
+/// Prompts with their answers, and what predicts each answer's tokens.
+#[derive(Default)]
+pub struct Answers {
+    pub forest: Forest,
+    /// For each token of each answer in turn, the row that predicts it.
+    pub rows: Vec<u32>,
+    pub targets: Vec<u32>,
+}
+
+impl Answers {
+    /// The prompt is computed once. An answer's last token predicts nothing, so it is not computed at all.
+    pub fn push(&mut self, prompt: &[u32], answers: &[&[u32]]) {
+        let root = self.forest.push_root(prompt);
+        let last = self.forest.len() - 1;
+        for answer in answers {
+            let child = self.forest.push_child(root, &answer[..answer.len() - 1]);
+            self.rows.extend([last].into_iter().chain(self.forest.rows(child)).map(|row| row as u32));
+            self.targets.extend_from_slice(answer);
+        }
+    }
+}
+
+/// Adds into `gradients` the gradient of `loss`, which is plain candle over `outputs` in f64, and
+/// returns its value.
+pub fn backpropagate<const N: usize>(
+    tape: Tape,
+    outputs: [&Value; N],
+    gradients: &mut Gradients,
+    loss: impl FnOnce([&Tensor; N]) -> candle_core::Result<Tensor>,
+) -> Result<f64> {
+    let variables = outputs.iter().map(|output| Var::from_tensor(&doubled(output)?));
+    let variables = variables.collect::<candle_core::Result<Vec<_>>>()?;
+    let loss = loss(std::array::from_fn(|index| variables[index].as_tensor()))?;
+    let slopes = loss.backward()?;
+    let seed = |variable: &Var| {
+        Ok(slopes.get(variable).context("the loss ignores an output")?.to_dtype(DType::F32)?)
+    };
+    let seeds: Vec<_> = variables.iter().map(seed).collect::<Result<_>>()?;
+    tape.backward(outputs.into_iter().zip(seeds), gradients)?;
+    Ok(loss.to_scalar()?)
+}
+
+pub fn doubled(value: &Value) -> candle_core::Result<Tensor> {
+    value.tensor().to_dtype(DType::F64)
+}
+
+/// A `[rows, 1]` tensor, the shape of per-token outputs.
+pub fn column(values: impl IntoIterator<Item = f64>) -> candle_core::Result<Tensor> {
+    Tensor::from_iter(values, &Device::Cpu)?.unsqueeze(1)
+}
+
+/// NaN for no values.
+pub fn mean(values: impl IntoIterator<Item = impl Into<f64>>) -> f64 {
+    let (sum, count) =
+        values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value.into(), count + 1.0));
+    sum / count
+}

@@ -1,0 +1,94 @@
+//! What a run works with, checked to fit together before any weight is read.
+
+use anyhow::{Context, Result, ensure};
+use rlhf_format::{Manifest, PreparedFile, Survey};
+use rlhf_hub::Repo;
+use rlhf_models::{Model, Task};
+use rlhf_text::Tokenizer;
+
+use crate::data::Data;
+use crate::settings::Settings;
+
+pub struct Job {
+    pub settings: Settings,
+    pub data: Data,
+    pub repo: Repo,
+    pub model: Model,
+    pub tokenizer: Tokenizer,
+    /// The token that ends an answer.
+    pub end_of_turn: Option<u32>,
+    /// The longest row, trained on or held out: where it is, and its tokens.
+    pub longest_row: (String, usize),
+}
+
+impl Job {
+    pub fn open(mut settings: Settings, file: PreparedFile, task: Task) -> Result<Self> {
+        let repo = Repo::model(settings.run.model.as_deref().context("no model is named")?)?;
+        settings.run.model = Some(repo.name().into());
+        let tokenizer = Tokenizer::load(&repo)?;
+        if let Some(manifest) = file.manifest() {
+            check_vocabulary(&file, manifest, &repo, &tokenizer)?;
+        }
+        let end_of_turn =
+            file.manifest().map_or(tokenizer.special().eos, |manifest| manifest.special_ids.end_of_turn);
+        let model = Model::describe(&repo, task, settings.optimizer.unfrozen_layers.into())?;
+        let data = Data::new(file, &settings)?;
+
+        let (name, shape) = (repo.name(), model.shape());
+        let mut longest_row = (String::new(), 0);
+        for (file, Survey { longest_row: tokens, longest_row_index, largest_id }) in data.surveys()? {
+            let path = file.path().display();
+            ensure!(
+                (largest_id as usize) < shape.vocabulary,
+                "{path} holds the token id {largest_id}, and the vocabulary of {name} has only {}; \
+                 prepare the data with this model",
+                shape.vocabulary
+            );
+            let place = format!("row {} of {path}", longest_row_index + 1);
+            ensure!(
+                tokens <= shape.context,
+                "{place} has {tokens} tokens, and the context of {name} is {0}; \
+                 prepare the data with --max-length {0}",
+                shape.context
+            );
+            if tokens > longest_row.1 {
+                longest_row = (place, tokens);
+            }
+        }
+        Ok(Self { settings, data, repo, model, tokenizer, end_of_turn, longest_row })
+    }
+
+    /// The seed of one random stream. No stream depends on how much another has drawn.
+    pub fn seed(&self, purpose: &str, index: usize) -> u64 {
+        xxhash_rust::xxh3::xxh3_64_with_seed(format!("{purpose} {index}").as_bytes(), self.settings.run.seed)
+    }
+
+    /// The steps that `--steps` and `--epochs` allow, for a method that takes one batch of rows a step.
+    pub fn steps_over_rows(&self) -> usize {
+        let per_epoch = self.data.rows().div_ceil(self.settings.optimizer.batch_size);
+        let by_epochs = self.settings.run.epochs.map(|epochs| epochs.saturating_mul(per_epoch));
+        by_epochs.into_iter().chain(self.settings.run.steps).min().unwrap_or(per_epoch)
+    }
+}
+
+fn check_vocabulary(
+    file: &PreparedFile,
+    manifest: &Manifest,
+    repo: &Repo,
+    tokenizer: &Tokenizer,
+) -> Result<()> {
+    let (theirs, ours) = (manifest.special_ids, tokenizer.special());
+    let difference = if manifest.vocabulary != tokenizer.fingerprint() {
+        "vocabulary"
+    } else if (theirs.bos, theirs.eos) != (ours.bos, ours.eos) {
+        "set of special tokens"
+    } else {
+        return Ok(());
+    };
+    anyhow::bail!(
+        "{} was made for {}, and {} has another {difference}; prepare the data again with --model {2}",
+        file.path().display(),
+        manifest.model,
+        repo.name()
+    )
+}

@@ -1,0 +1,36 @@
+//! `rlhf-train`: trains a language model on a prepared file.
+//!
+//! `settings` layers the defaults, a preset, a config and the flags. `job` opens the data and the
+//! model and checks that they fit. `trainer` is the one loop; it knows no method. A `method` turns
+//! batches into gradients, and knows no model family.
+
+mod batch;
+mod data;
+mod job;
+mod memory;
+mod method;
+mod report;
+mod reward;
+mod run_folder;
+mod schedule;
+mod settings;
+mod trainer;
+
+use anyhow::Result;
+use clap::ArgMatches;
+
+use crate::method::{Dpo, MethodName, Ppo, Prm};
+pub use crate::settings::{command, config_schema};
+
+/// Does what the arguments of [`command`] ask.
+pub fn run(arguments: &ArgMatches) -> Result<()> {
+    let (settings, file) = settings::resolve(arguments)?;
+    // With the main thread in the pool, handing out a small operation wakes nobody.
+    let threads = settings.run.threads.map_or(0, usize::from);
+    rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread().build_global()?;
+    match settings.method() {
+        MethodName::Ppo => trainer::train::<Ppo>(settings, file),
+        MethodName::Dpo => trainer::train::<Dpo>(settings, file),
+        MethodName::Prm => trainer::train::<Prm>(settings, file),
+    }
+}

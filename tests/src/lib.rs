@@ -1,0 +1,39 @@
+//! Helpers for the black-box tests in `tests/tests`, which drive the real programs.
+//!
+//! A test makes a [`Scratch`] folder, runs a program in it, and looks at the [`Outcome`] and the
+//! files. The programs are those beside the test executable, so build them first (`make test` does).
+
+mod hub;
+mod run;
+mod table;
+
+use std::path::{Path, PathBuf};
+
+pub use hub::MockHub;
+pub use run::{Outcome, Run, Scratch, program};
+pub use table::{Table, int_lists, write_parquet};
+
+/// A path from the repository's root.
+pub fn in_project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("").join(path)
+}
+
+/// A path under `fixtures/`, as text for a command line.
+pub fn fixture(path: &str) -> String {
+    in_project("fixtures").join(path).display().to_string()
+}
+
+/// A path under `RLHF_CORPUS_DIR`. Without that variable it says that the test is skipped.
+pub fn corpus(path: &str) -> Option<String> {
+    let Some(folder) = std::env::var_os("RLHF_CORPUS_DIR") else {
+        eprintln!("skipped: RLHF_CORPUS_DIR is not set, so there is no {path}");
+        return None;
+    };
+    Some(Path::new(&folder).join(path).display().to_string())
+}
+
+/// The Python that has `transformers`, under `PEERS` (by default `~/.cache/rlhf-peers`).
+pub fn peer_python() -> PathBuf {
+    let default = || std::env::home_dir().unwrap_or_default().join(".cache/rlhf-peers");
+    std::env::var_os("PEERS").map_or_else(default, PathBuf::from).join("trl/bin/python")
+}
