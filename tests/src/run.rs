@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde_json::Value;
 use tempfile::TempDir;
 
 /// The path of `rlhf-data` or `rlhf-train`: in the nearest folder above the test executable that has it.
@@ -47,6 +48,55 @@ impl Scratch {
 
     pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap_or_else(|error| panic!("cannot read {name}: {error}"))
+    }
+
+    pub fn text(&self, name: &str) -> String {
+        String::from_utf8(self.read(name)).unwrap()
+    }
+
+    pub fn json_lines(&self, name: &str) -> Vec<Value> {
+        self.text(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The lines of one kind in a run's metrics.jsonl.
+    pub fn events(&self, run: &str, event: &str) -> Vec<Value> {
+        self.json_lines(&format!("{run}/metrics.jsonl"))
+            .into_iter()
+            .filter(|line| line["event"] == event)
+            .collect()
+    }
+
+    /// Holds a PPO run's steps and rounds to every figure that the oracle printed.
+    #[track_caller]
+    pub fn assert_events(&self, run: &str, oracle: &Value) {
+        for event in ["step", "round"] {
+            let (ours, theirs) = (self.events(run, event), oracle[event].as_array().unwrap());
+            assert_eq!(ours.len(), theirs.len());
+            for (ours, theirs) in ours.iter().zip(theirs) {
+                for (name, expected) in theirs.as_object().unwrap() {
+                    crate::assert_near(&format!("{run}, {name} in {ours}"), &ours[name], expected);
+                }
+            }
+        }
+    }
+
+    pub fn table(&self, name: &str) -> crate::Table {
+        crate::Table::read(self.path(name))
+    }
+
+    /// Copies the files of `fixtures/models/NAME` to the folder `NAME`.
+    pub fn with_model(self, name: &str) -> Self {
+        for entry in fs::read_dir(crate::fixture(&format!("models/{name}"))).unwrap().map(Result::unwrap) {
+            self.write(&format!("{name}/{}", entry.file_name().display()), fs::read(entry.path()).unwrap());
+        }
+        self
+    }
+
+    /// Rewrites a JSON file.
+    pub fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {
+        let mut value = serde_json::from_slice(&self.read(name)).unwrap();
+        edit(&mut value);
+        self.write(name, value.to_string());
     }
 
     /// The names at the top of the folder, hidden ones too, sorted.

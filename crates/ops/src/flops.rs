@@ -5,7 +5,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use crate::cpu::product::{Matrix, Mode, Threads, product};
+use crate::cpu::Matrix;
+use crate::cpu::product::{Mode, Threads, product};
 
 static COUNT: AtomicU64 = AtomicU64::new(0);
 
@@ -18,16 +19,19 @@ pub fn total() -> u64 {
     COUNT.load(Ordering::Relaxed)
 }
 
-/// Measures the best rate of a large matrix product on all threads, in operations a second.
+/// Measures the operations a second that a large matrix product sustains on all threads, tiled by us or
+/// by the library, whichever is faster. Takes two seconds.
 pub fn matrix_rate() -> f64 {
     let (rows, depth, cols) = (1072, 768, 3072);
     let (left, right) = (vec![0.5; rows * depth], vec![0.25; depth * cols]);
-    let mut out = vec![0.0; rows * cols];
-    let mut time = || {
-        let started = Instant::now();
-        product(&mut out, Matrix::new(&left, depth), Matrix::new(&right, cols), Mode::Replace, Threads::All);
-        started.elapsed().as_secs_f64()
-    };
-    let fastest = (0..50).map(|_| time()).fold(f64::INFINITY, f64::min);
-    (2 * rows * depth * cols) as f64 / fastest
+    let mut out = vec![1.0; rows * cols];
+    let rates = [Threads::Library, Threads::All].map(|threads| {
+        let (started, mut count) = (Instant::now(), 0);
+        while started.elapsed().as_secs() < 1 {
+            product(&mut out, Matrix::new(&left, depth), Matrix::new(&right, cols), Mode::Replace, threads);
+            count += 1;
+        }
+        (2 * rows * depth * cols * count) as f64 / started.elapsed().as_secs_f64()
+    });
+    rates[0].max(rates[1])
 }

@@ -18,6 +18,7 @@ pub mod embedding;
 pub mod flops;
 mod forest;
 pub mod linear;
+mod machine;
 pub mod norm;
 pub mod optimizer;
 pub mod select;
@@ -27,5 +28,6 @@ mod weights;
 
 pub use cache::{Cache, LayerCache};
 pub use forest::{Forest, SegmentId};
+pub use machine::{Allocator, start_threads};
 pub use tape::{Tape, Value};
 pub use weights::{Entry, Gradients, Layout, Param, Weights};

@@ -25,9 +25,7 @@ pub use crate::settings::{command, config_schema};
 /// Does what the arguments of [`command`] ask.
 pub fn run(arguments: &ArgMatches) -> Result<()> {
     let (settings, file) = settings::resolve(arguments)?;
-    // With the main thread in the pool, handing out a small operation wakes nobody.
-    let threads = settings.run.threads.map_or(0, usize::from);
-    rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread().build_global()?;
+    rlhf_ops::start_threads(settings.run.threads.map_or(0, usize::from))?;
     match settings.method() {
         MethodName::Ppo => trainer::train::<Ppo>(settings, file),
         MethodName::Dpo => trainer::train::<Dpo>(settings, file),

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: rlhf_ops::Allocator = rlhf_ops::Allocator;
 
 fn main() -> ExitCode {
     rlhf_format::exit_code(rlhf_train::run(&rlhf_train::command().get_matches()))

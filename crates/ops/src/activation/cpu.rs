@@ -1,8 +1,8 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::Activation;
+use crate::cpu::Matrix;
 use crate::cpu::math::{exp, polynomial};
-use crate::cpu::product::Matrix;
 use crate::cpu::{rows, vectorized};
 
 const SQRT_2_OVER_PI: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;

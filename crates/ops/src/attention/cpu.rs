@@ -6,8 +6,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::Attention;
+use crate::cpu::Matrix;
 use crate::cpu::math::{exp, larger};
-use crate::cpu::product::{Matrix, Mode, Threads, product};
+use crate::cpu::product::{Mode, Threads, product};
 use crate::cpu::{rows, vectorized};
 use crate::forest::Segment;
 use crate::{Forest, LayerCache};

@@ -1,54 +1,23 @@
 //! Matrix products, from the `gemm` library.
+//!
+//! The library's own threading gives each thread a fixed share and waits for all at every block of depth.
+//! Handing it one tile of the output at a time, to whichever thread is free, is faster.
 
 use std::ops::Range;
 
-/// A strided view of floats.
-#[derive(Clone, Copy)]
-pub struct Matrix<'a> {
-    data: &'a [f32],
-    pub rows: usize,
-    pub cols: usize,
-    row_stride: usize,
-    col_stride: usize,
-}
+use gemm::Parallelism;
+use rayon::prelude::*;
 
-impl<'a> Matrix<'a> {
-    pub fn new(data: &'a [f32], cols: usize) -> Self {
-        Self { data, rows: data.len() / cols, cols, row_stride: cols, col_stride: 1 }
-    }
+use super::Matrix;
 
-    pub fn transposed(self) -> Self {
-        Self {
-            rows: self.cols,
-            cols: self.rows,
-            row_stride: self.col_stride,
-            col_stride: self.row_stride,
-            ..self
-        }
-    }
-
-    pub fn with_rows(self, rows: Range<usize>) -> Self {
-        assert!(rows.start <= rows.end && rows.end <= self.rows, "rows {rows:?} of {}", self.rows);
-        let start = if rows.is_empty() { 0 } else { rows.start * self.row_stride };
-        Self { data: &self.data[start.min(self.data.len())..], rows: rows.len(), ..self }
-    }
-
-    pub fn with_cols(self, cols: Range<usize>) -> Self {
-        self.transposed().with_rows(cols).transposed()
-    }
-
-    #[inline(always)]
-    pub fn row(self, index: usize) -> &'a [f32] {
-        assert!(self.col_stride == 1 && index < self.rows);
-        &self.data[index * self.row_stride..][..self.cols]
-    }
-
-    /// All floats of a view that has no gaps.
-    pub fn floats(self) -> &'a [f32] {
-        assert!(self.col_stride == 1 && self.row_stride == self.cols);
-        &self.data[..self.rows * self.cols]
-    }
-}
+/// Columns per tile: their part of the right operand stays in a core's own cache.
+const TILE_COLS: usize = 128;
+/// Rows per tile, where tiles are whole rows.
+const TILE_ROWS: usize = 384;
+/// With this few rows, transposing the left operand and the result costs less than transposing the right.
+const FEW_ROWS: usize = 128;
+/// Floats in the widest vector register.
+const LANES: usize = 16;
 
 /// What becomes of the output's earlier content.
 #[derive(Clone, Copy, PartialEq)]
@@ -61,15 +30,25 @@ pub enum Mode {
 pub enum Threads {
     /// For products inside a loop that is already parallel.
     One,
+    /// Cut into tiles.
     All,
+    /// Left to the library's own threading, as a yardstick.
+    Library,
 }
 
 /// Writes or adds `left × right` to the row-major `out`.
 #[expect(unsafe_code)]
 pub fn product(out: &mut [f32], left: Matrix, right: Matrix, mode: Mode, threads: Threads) {
     assert_eq!(out.len(), left.rows * right.cols);
+    let out = Output { start: out.as_mut_ptr(), stride: right.cols, mode };
     // SAFETY: `out` is initialized, borrowed exclusively and of the product's size.
-    unsafe { multiply(out.as_mut_ptr(), left, right, mode, threads) }
+    unsafe {
+        match threads {
+            Threads::One => multiply(out, left, right, Parallelism::None),
+            Threads::All => multiply_in_tiles(out, left, right),
+            Threads::Library => multiply(out, left, right, Parallelism::Rayon(0)),
+        }
+    }
 }
 
 /// `left × right` on all threads, row-major.
@@ -79,31 +58,98 @@ pub fn new_product(left: Matrix, right: Matrix) -> Vec<f32> {
     let mut out = Vec::with_capacity(len);
     // SAFETY: `out` has room for the product, and `Replace` writes all of it without reading any.
     unsafe {
-        multiply(out.as_mut_ptr(), left, right, Mode::Replace, Threads::All);
+        multiply_in_tiles(
+            Output { start: out.as_mut_ptr(), stride: right.cols, mode: Mode::Replace },
+            left,
+            right,
+        );
         out.set_len(len);
     }
     out
 }
 
-/// # Safety
-/// `out` must be valid for writing `left.rows × right.cols` floats and, with `Mode::Add`, for reading them.
+/// Where a product goes. The unsafe functions below need it to be valid for writing `left.rows` rows of
+/// `right.cols` floats, for reading them with `Mode::Add`, and to be used by nothing else meanwhile.
+#[derive(Clone, Copy)]
+struct Output {
+    start: *mut f32,
+    stride: usize,
+    mode: Mode,
+}
+
+// SAFETY: it is only an address, and the threads that share one write to separate tiles.
 #[expect(unsafe_code)]
-unsafe fn multiply(out: *mut f32, left: Matrix, right: Matrix, mode: Mode, threads: Threads) {
+unsafe impl Sync for Output {}
+
+impl Output {
+    fn at(&self, row: usize, col: usize) -> Self {
+        Self { start: self.start.wrapping_add(row * self.stride + col), ..*self }
+    }
+}
+
+#[expect(unsafe_code)]
+unsafe fn multiply_in_tiles(out: Output, left: Matrix, right: Matrix) {
+    // The library copies a transposed left operand for every tile that reads it.
+    let by_rows = left.col_stride != 1 && left.rows >= right.cols;
+    let (length, size) = if by_rows { (left.rows, TILE_ROWS) } else { (right.cols, TILE_COLS) };
+    let count = length.div_ceil(size);
+    let tiles =
+        (0..count).into_par_iter().with_max_len(1).map(|tile| tile * size..length.min((tile + 1) * size));
+    // Threads beyond one a tile work inside the tiles, where their number changes no result.
+    let inner = Parallelism::Rayon((rayon::current_num_threads() / count.max(1)).max(1));
+    if by_rows {
+        // SAFETY: each tile is a separate part of `out`.
+        tiles.for_each(|rows| unsafe { multiply(out.at(rows.start, 0), left.with_rows(rows), right, inner) });
+    } else if right.col_stride != 1 && (2..=FEW_ROWS).contains(&left.rows) {
+        let flipped = flip(left);
+        let flipped = Matrix::new(&flipped, left.rows.next_multiple_of(LANES));
+        // SAFETY: likewise.
+        let run = |cols: Range<usize>| unsafe {
+            multiply_flipped(out.at(0, cols.start), left.rows, flipped, right.with_cols(cols))
+        };
+        tiles.for_each(run);
+    } else {
+        // SAFETY: likewise.
+        tiles.for_each(|cols| unsafe { multiply(out.at(0, cols.start), left, right.with_cols(cols), inner) });
+    }
+}
+
+/// The transpose, with its rows padded to whole vectors.
+fn flip(matrix: Matrix) -> Vec<f32> {
+    super::rows::build(matrix.cols, matrix.rows.next_multiple_of(LANES), |col, flipped| {
+        for (row, out) in flipped[..matrix.rows].iter_mut().enumerate() {
+            *out = matrix.data[row * matrix.row_stride + col * matrix.col_stride];
+        }
+    })
+}
+
+/// Computes `rightᵀ × leftᵀ`, which reads a transposed `right` once and in order, and transposes that.
+#[expect(unsafe_code)]
+unsafe fn multiply_flipped(out: Output, rows: usize, flipped_left: Matrix, right: Matrix) {
+    let mut flipped = vec![0.0; right.cols * flipped_left.cols];
+    product(&mut flipped, right.transposed(), flipped_left, Mode::Replace, Threads::One);
+    for row in 0..rows {
+        for (col, &value) in flipped[row..].iter().step_by(flipped_left.cols).enumerate() {
+            let place = out.at(row, col).start;
+            // SAFETY: the place is within `rows` and `right.cols`, and is read only with `Mode::Add`.
+            unsafe { place.write(if out.mode == Mode::Add { place.read() + value } else { value }) };
+        }
+    }
+}
+
+#[expect(unsafe_code)]
+unsafe fn multiply(out: Output, left: Matrix, right: Matrix, parallelism: Parallelism) {
     assert_eq!(left.cols, right.rows);
-    let parallelism = match threads {
-        Threads::One => gemm::Parallelism::None,
-        Threads::All => gemm::Parallelism::Rayon(0),
-    };
     // SAFETY: the caller vouches for `out`, and a `Matrix` never reaches outside its slice.
     unsafe {
         gemm::gemm(
             left.rows,
             right.cols,
             left.cols,
-            out,
+            out.start,
             1,
-            right.cols as isize,
-            mode == Mode::Add,
+            out.stride as isize,
+            out.mode == Mode::Add,
             left.data.as_ptr(),
             left.col_stride as isize,
             left.row_stride as isize,

@@ -1,5 +1,5 @@
+use crate::cpu::Matrix;
 use crate::cpu::math::add;
-use crate::cpu::product::Matrix;
 use crate::cpu::{rows, vectorized};
 
 pub fn forward<const N: usize>(lookups: [(&[f32], &[u32]); N], width: usize) -> Vec<f32> {

@@ -1,6 +1,7 @@
 use super::{Linear, Stored};
+use crate::cpu::Matrix;
 use crate::cpu::math::add;
-use crate::cpu::product::{Matrix, Mode, Threads, new_product, product};
+use crate::cpu::product::{Mode, Threads, new_product, product};
 use crate::cpu::{rows, vectorized};
 
 /// The weight as `[in, out]`.

@@ -1,5 +1,5 @@
+use crate::cpu::Matrix;
 use crate::cpu::math::{add, sum};
-use crate::cpu::product::Matrix;
 use crate::cpu::{rows, vectorized};
 
 /// Writes the row with mean 0 and variance 1, and returns one over its deviation.

@@ -2,8 +2,9 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use crate::cpu::Matrix;
 use crate::cpu::math::{exp, max, sum};
-use crate::cpu::product::{Matrix, Mode, Threads, new_product, product};
+use crate::cpu::product::{Mode, Threads, new_product, product};
 use crate::cpu::{rows, vectorized};
 
 /// What normalizes one row of logits.

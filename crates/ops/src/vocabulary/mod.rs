@@ -8,7 +8,7 @@ mod sample;
 
 use candle_core::{Result, Tensor, bail};
 
-use crate::cpu::product::Matrix;
+use crate::cpu::Matrix;
 use crate::cpu::{host, tensor};
 use crate::{Param, Tape, Value, Weights, flops};
 

@@ -1,11 +1,7 @@
 use candle_core::{DType, Device, Result, Tensor, Var};
-use proptest::test_runner::{Config, RngSeed};
 use rlhf_ops::embedding::embed;
 use rlhf_ops::{Gradients, Layout, Param, Tape, Value, Weights};
-
-pub fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
-}
+pub use rlhf_tests::seeded;
 
 /// Scattered numbers in `[-1, 1]`, different for each `salt`.
 pub fn noise(salt: usize, count: usize) -> Vec<f32> {

@@ -1,1 +1,0 @@
-//! Times both programs beside their Python peers.

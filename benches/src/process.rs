@@ -1,0 +1,73 @@
+//! Runs one program and measures it.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf, absolute};
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tempfile::TempDir;
+use wait4::Wait4;
+
+pub const MODEL: &str = "openai-community/gpt2";
+
+pub struct Bench {
+    pub corpus: PathBuf,
+    /// `None` leaves the peers out.
+    peers: Option<PathBuf>,
+    scratch: TempDir,
+}
+
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub seconds: f64,
+    pub peak_mb: f64,
+}
+
+/// A script in `benches/peers`, and how many times faster than it we aim to be.
+pub struct Peer {
+    pub title: &'static str,
+    pub environment: &'static str,
+    pub script: &'static str,
+    pub target: f64,
+}
+
+impl Bench {
+    pub fn new(corpus: &Path, peers: Option<&PathBuf>) -> Result<Self> {
+        Ok(Self {
+            corpus: absolute(corpus)?,
+            peers: peers.map(absolute).transpose()?,
+            scratch: TempDir::new()?,
+        })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
+    /// One of our programs, with `line` split at spaces.
+    pub fn ours(&self, program: &str, line: &str) -> Result<Cost> {
+        self.measure(Command::new(std::env::current_exe()?.with_file_name(program)), line)
+    }
+
+    /// Also returns the JSON that the peer printed.
+    pub fn peer(&self, peer: &Peer, line: &str) -> Result<Option<(Cost, Value)>> {
+        let Some(peers) = &self.peers else { return Ok(None) };
+        let mut command = Command::new(peers.join(peer.environment).join("bin/python"));
+        command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("peers").join(peer.script));
+        let cost = self.measure(command, line)?;
+        let printed = fs::read_to_string(self.path("stdout"))?;
+        Ok(Some((cost, serde_json::from_str(printed.lines().last().unwrap_or_default())?)))
+    }
+
+    fn measure(&self, mut command: Command, line: &str) -> Result<Cost> {
+        command.args(line.split_whitespace()).current_dir(self.scratch.path());
+        command.stdout(File::create(self.path("stdout"))?).stderr(File::create(self.path("stderr"))?);
+        let started = Instant::now();
+        let usage = command.spawn().with_context(|| format!("cannot run {command:?}"))?.wait4()?;
+        let seconds = started.elapsed().as_secs_f64();
+        ensure!(usage.status.success(), "{command:?} failed:\n{}", fs::read_to_string(self.path("stderr"))?);
+        Ok(Cost { seconds, peak_mb: usage.rusage.maxrss as f64 / f64::from(1 << 20) })
+    }
+}

@@ -1,0 +1,170 @@
+"""Replays a PPO run in plain PyTorch, one sequence at a time, and prints the figures that it should have logged.
+
+Takes a run folder made with --save-rollouts, --no-shuffle, a constant rate and a linear value head. Only the
+settings and the token ids come from the run: scores, values, KL, advantages and updates are all computed here.
+"""
+
+import copy
+import json
+import sys
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+
+
+@dataclass
+class Rollout:
+    prompt: list[int]
+    response: list[int]
+    score: float
+    finished: bool
+    log_probs: Any = None
+    entropies: Any = None
+    values: Any = None
+    kl: Any = None
+    advantages: Any = None
+    returns: Any = None
+
+
+class Replay:
+    def __init__(self, config: dict[str, Any]) -> None:
+        assert config["no-shuffle"] and config["warmup"] == 0 and config["schedule"] == "constant"
+        assert config["value-head"] == "linear" and config["top-p"] == 1
+        self.config, self.kl_coef = config, config["kl-coef"]
+        self.scaling_scores: list[float] = []
+        self.tokenizer = hf.AutoTokenizer.from_pretrained(config["model"])
+        self.policy = hf.AutoModelForCausalLM.from_pretrained(config["model"], dtype=torch.float32).eval()
+        self.reference = copy.deepcopy(self.policy)
+        self.judge = hf.AutoModelForSequenceClassification.from_pretrained(config["reward-model"]).eval()
+        self.judge_tokenizer = hf.AutoTokenizer.from_pretrained(config["reward-model"], truncation_side="left")
+        self.value_head = torch.nn.Linear(self.policy.config.hidden_size, 1)
+        for parameter in self.value_head.parameters():
+            parameter.data.zero_()
+        if (top := config["unfrozen-layers"]) != "all":
+            self.policy.requires_grad_(False)
+            for module in [*self.policy.transformer.h[-top:], self.policy.transformer.ln_f]:
+                module.requires_grad_(True)
+        self.trained = [p for p in [*self.policy.parameters(), *self.value_head.parameters()] if p.requires_grad]
+        kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}[config["optimizer"]]
+        betas = (config["adam-beta1"], config["adam-beta2"])
+        self.optimizer = kind(self.trained, config["lr"], betas, config["adam-epsilon"], config["weight-decay"])
+
+    def run(self, model: Any, rollout: Rollout) -> tuple[torch.Tensor, torch.Tensor]:
+        """At each response token: log-probabilities over the vocabulary, and the value."""
+        ids = torch.tensor([rollout.prompt + rollout.response])
+        hidden = model.base_model(ids).last_hidden_state[0, len(rollout.prompt) - 1 : -1]
+        logits = model.lm_head(hidden) / self.config["temperature"]
+        return logits.log_softmax(-1), self.value_head(hidden)[:, 0]
+
+    @torch.no_grad()
+    def measure(self, prompt: list[int], response: list[int]) -> Rollout:
+        text = self.tokenizer.decode(prompt + response, skip_special_tokens=True)
+        context = self.judge.config.max_position_embeddings
+        ids = self.judge_tokenizer(text, truncation=True, max_length=context, return_tensors="pt")["input_ids"]
+        chances = self.judge(ids).logits[0].softmax(-1)
+        label = next(index for index, name in self.judge.config.id2label.items() if name == self.config["reward-label"])
+        finished = response[-1] == self.tokenizer.eos_token_id and not self.config["ignore-eos"]
+        rollout = Rollout(prompt, response, chances[label].item(), finished)
+
+        ours, rollout.values = self.run(self.policy, rollout)
+        theirs, _ = self.run(self.reference, rollout)
+        rollout.log_probs, rollout.entropies = pick(ours, response), -(ours.exp() * ours).sum(-1)
+        kept = self.config["top-k"] or ours.shape[1]
+        [mine, other] = [pick(side, response) - side.topk(kept).values.logsumexp(-1) for side in (ours, theirs)]
+        rollout.kl = {
+            "difference": mine - other,
+            "absolute": (mine - other).abs(),
+            "squared": (mine - other) ** 2 / 2,
+            "full": (ours.exp() * (ours - theirs)).sum(-1),
+        }[self.config["kl-penalty"]]
+        return rollout
+
+    def is_learned(self, rollout: Rollout) -> bool:
+        return rollout.finished or self.config["truncated"] != "mask"
+
+    def estimate(self, rollouts: list[Rollout]) -> None:
+        config = self.config
+        penalty = config["truncation-penalty"] if config["truncated"] == "penalize" else 0
+        scores = torch.tensor([rollout.score - (0 if rollout.finished else penalty) for rollout in rollouts])
+        if config["score-scaling"] != "none":
+            if config["score-scaling"] == "running" or not self.scaling_scores:
+                self.scaling_scores += scores.tolist()
+            scores /= torch.tensor(self.scaling_scores).std()
+        if config["score-clip"]:
+            scores = scores.clamp(-config["score-clip"], config["score-clip"])
+        for rollout, score in zip(rollouts, scores):
+            rewards = -self.kl_coef * rollout.kl
+            rewards[-1] += score
+            errors = rewards + config["gamma"] * torch.cat([rollout.values[1:], torch.zeros(1)]) - rollout.values
+            decay = (config["gamma"] * config["lambda"]) ** torch.arange(len(errors))
+            rollout.advantages = torch.stack([errors[at:] @ decay[: len(errors) - at] for at in range(len(errors))])
+            rollout.returns = rollout.advantages + rollout.values
+        everything = torch.cat([rollout.advantages for rollout in rollouts])
+        for rollout in rollouts:
+            rollout.advantages = (rollout.advantages - everything.mean()) / (everything.var() + 1e-8).sqrt()
+
+    def update(self, batch: list[Rollout]) -> tuple[float, float, list[bool]]:
+        """The loss, the gradient's norm, and for each token whether it was clipped."""
+        config, losses, clipped = self.config, [], []
+        if not batch:
+            return 0.0, 0.0, []
+        for rollout in batch:
+            log_probs, values = self.run(self.policy, rollout)
+            ratio = (pick(log_probs, rollout.response) - rollout.log_probs).exp()
+            free = -rollout.advantages * ratio
+            held = -rollout.advantages * ratio.clamp(1 - config["clip"], 1 + config["clip"])
+            near = values.clamp(rollout.values - config["value-clip"], rollout.values + config["value-clip"])
+            value_loss = torch.max((values - rollout.returns) ** 2, (near - rollout.returns) ** 2) / 2
+            losses.append(torch.max(free, held) + config["value-weight"] * value_loss)
+            clipped += (held > free).tolist()
+        loss = torch.cat(losses).mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+        norm = torch.cat([parameter.grad.flatten() for parameter in self.trained]).double().norm()
+        if config["max-grad-norm"]:
+            torch.nn.utils.clip_grads_with_norm_(self.trained, config["max-grad-norm"], norm.float())
+        self.optimizer.step()
+        return loss.item(), norm.item(), clipped
+
+
+def pick(log_probs: torch.Tensor, tokens: list[int]) -> torch.Tensor:
+    return log_probs[range(len(tokens)), tokens]
+
+
+def main() -> None:
+    run = Path(sys.argv[1])
+    config = tomllib.loads((run / "config.toml").read_text())
+    lines = [json.loads(line) for line in (run / "rollouts.jsonl").open()]
+    replay, steps, rounds = Replay(config), [], []
+    count, size = config["rollouts"], config["batch-size"]
+    for first in range(0, len(lines), count):
+        rollouts = [replay.measure(line["prompt_ids"], line["response_ids"]) for line in lines[first : first + count]]
+        replay.estimate(list(filter(replay.is_learned, rollouts)))
+        clipped = []
+        for start in [*range(0, count, size)] * config["ppo-epochs"]:
+            loss, norm, flags = replay.update(list(filter(replay.is_learned, rollouts[start : start + size])))
+            steps.append({"loss": loss, "grad_norm": norm})
+            clipped += flags
+        kl = sum(rollout.kl.sum().item() for rollout in rollouts) / count
+        rounds.append(
+            {
+                "reward": sum(rollout.score for rollout in rollouts) / count,
+                "kl": kl,
+                "kl_coef": replay.kl_coef,
+                "entropy": torch.cat([rollout.entropies for rollout in rollouts]).mean().item(),
+                "clip_fraction": sum(clipped) / len(clipped),
+                "response_length": sum(len(rollout.response) for rollout in rollouts) / count,
+                "cut_off": sum(not rollout.finished for rollout in rollouts) / count,
+            }
+        )
+        if config["kl-target"]:
+            replay.kl_coef *= 1 + min(max(kl / config["kl-target"] - 1, -0.2), 0.2) * count / config["kl-horizon"]
+    print(json.dumps({"step": steps, "round": rounds}))
+
+
+if __name__ == "__main__":
+    main()
