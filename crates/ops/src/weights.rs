@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor};
+use rayon::prelude::*;
 
 /// Parameters start on a cache line, counted in floats.
 const ALIGNMENT: usize = 16;
@@ -86,17 +87,27 @@ impl Layout {
     }
 }
 
+/// The first write to a page of memory is slow, so all threads share it.
+pub(crate) fn zeros(len: usize) -> Vec<f32> {
+    rayon::iter::repeat_n(0.0, len).collect()
+}
+
 /// A model's numbers. A clone copies the trained ones and shares the frozen ones, which makes it a
 /// reference model that cannot drift.
-#[derive(Clone)]
 pub struct Weights {
     pub(crate) trained: Vec<f32>,
     frozen: Arc<Vec<f32>>,
 }
 
+impl Clone for Weights {
+    fn clone(&self) -> Self {
+        Self { trained: self.trained.par_iter().copied().collect(), frozen: self.frozen.clone() }
+    }
+}
+
 impl Weights {
     pub fn zeros(layout: &Layout) -> Self {
-        Self { trained: vec![0.0; layout.trained_len], frozen: Arc::new(vec![0.0; layout.frozen_len]) }
+        Self { trained: zeros(layout.trained_len), frozen: Arc::new(zeros(layout.frozen_len)) }
     }
 
     pub fn get(&self, param: Param) -> &[f32] {
@@ -122,7 +133,7 @@ pub struct Gradients {
 
 impl Gradients {
     pub fn zeros(layout: &Layout) -> Self {
-        Self { flat: vec![0.0; layout.trained_len] }
+        Self { flat: zeros(layout.trained_len) }
     }
 
     /// `None` for a frozen parameter.

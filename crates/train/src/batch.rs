@@ -1,6 +1,6 @@
 //! What the methods share: cutting a batch into pieces, scoring answers, and turning a loss into gradients.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
 use rlhf_ops::{Forest, Gradients, Tape, Value};
 
@@ -50,11 +50,14 @@ pub fn backpropagate<const N: usize>(
     let variables = variables.collect::<candle_core::Result<Vec<_>>>()?;
     let loss = loss(std::array::from_fn(|index| variables[index].as_tensor()))?;
     let slopes = loss.backward()?;
-    let seed = |variable: &Var| {
-        Ok(slopes.get(variable).context("the loss ignores an output")?.to_dtype(DType::F32)?)
-    };
-    let seeds: Vec<_> = variables.iter().map(seed).collect::<Result<_>>()?;
-    tape.backward(outputs.into_iter().zip(seeds), gradients)?;
+    let mut seeds = Vec::new();
+    for (output, variable) in outputs.into_iter().zip(&variables) {
+        // candle gives no gradient for a term whose weight is zero.
+        if let Some(slope) = slopes.get(variable) {
+            seeds.push((output, slope.to_dtype(DType::F32)?));
+        }
+    }
+    tape.backward(seeds, gradients)?;
     Ok(loss.to_scalar()?)
 }
 

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use indicatif::HumanCount;
 use rlhf_format::{PreparedFile, note, say};
 use rlhf_ops::optimizer::Optimizer;
 use rlhf_ops::{Gradients, Weights, flops};
@@ -51,14 +52,13 @@ pub fn train<M: Method>(settings: Settings, file: PreparedFile) -> Result<()> {
 
 fn announce(job: &Job, outline: &Outline) {
     let (run, layout) = (&job.settings.run, job.model.layout());
-    let millions = |count: usize| count as f64 / 1e6;
+    let count = |only_trained: bool| {
+        let params =
+            layout.entries().iter().map(|entry| entry.param).filter(|param| param.trained || !only_trained);
+        HumanCount(params.map(|param| (param.rows * param.cols) as u64).sum())
+    };
     say(&format!("method: {} (preset {})", job.settings.method(), run.preset.as_deref().unwrap_or_default()));
-    say(&format!(
-        "model:  {}, training {:.1}M of {:.1}M weights",
-        job.repo.name(),
-        millions(layout.trained_len()),
-        millions(layout.trained_len() + layout.frozen_len())
-    ));
+    say(&format!("model:  {}, training {} of {} weights", job.repo.name(), count(true), count(false)));
     outline.reward.iter().for_each(|reward| say(&format!("reward: {reward}")));
     let (batch, rows) = (job.settings.optimizer.batch_size, job.data.rows());
     say(&format!(

@@ -8,9 +8,10 @@ mod recipes;
 mod split;
 mod stepwise;
 
+use std::collections::HashMap;
 use std::io::Write;
 
-use rlhf_tests::Scratch;
+use rlhf_tests::{Scratch, fixture};
 use serde_json::{Value, json};
 
 /// A folder with the tiny gpt2 in it.
@@ -37,11 +38,17 @@ fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// The numbers that [`solution`] made the prompts of a file. The tiny gpt2's id 15 is `0`.
+/// The numbers that [`solution`] made the prompts of a file.
 fn prompts(scratch: &Scratch, file: &str) -> Vec<usize> {
+    let definition = std::fs::read(fixture("models/gpt2/tokenizer.json")).unwrap();
+    let definition: Value = serde_json::from_slice(&definition).unwrap();
+    let tokens = definition["model"]["vocab"].as_object().unwrap().iter();
+    let digits: HashMap<i64, &str> = tokens
+        .filter(|(token, _)| token.bytes().all(|byte| byte.is_ascii_digit()))
+        .map(|(token, id)| (id.as_i64().unwrap(), token.as_str()))
+        .collect();
     let number = |ids: &Vec<i32>| {
-        let digits = ids[1..].iter().take_while(|id| (15..25).contains(*id));
-        digits.fold(0, |number, id| number * 10 + (id - 15) as usize)
+        String::from_iter(ids.iter().filter_map(|&id| digits.get(&id.into()).copied())).parse().unwrap()
     };
     scratch.table(file).lists("input_ids").iter().map(number).collect()
 }

@@ -1,3 +1,5 @@
+use std::assert_matches;
+
 use rlhf_tests::{Scratch, expected, fixture};
 use serde_json::json;
 
@@ -31,6 +33,14 @@ fn imdb_draws_numpys_lengths_and_keeps_the_decoded_prompt() {
         scratch.data(&format!("prepare imdb --model gpt2 --input in.jsonl --eval-rows 0 --seed {seed}")).ok();
         assert_eq!(scratch.table("out.parquet").texts("prompt"), lengths.map(|length| "z".repeat(length)));
     }
+}
+
+#[test]
+fn an_encoder_decoders_prompt_ends_in_one_eos_also_when_the_whole_review_fits() {
+    let scratch = Scratch::new().with_model("t5");
+    scratch.write("in.jsonl", lines([json!({ "text": format!("good{}", " ".repeat(200)) })]));
+    scratch.data("prepare imdb --model t5 --input in.jsonl").ok();
+    assert_matches!(scratch.table("out.parquet").lists("prompt_ids")[0][..], [word, 1] if word != 1);
 }
 
 fn sql(answer: &str) -> String {

@@ -101,7 +101,7 @@ fn a_prepared_row_longer_than_the_context_is_refused_with_the_flag_that_fixes_it
     let scratch = scratch();
     scratch.write(
         "in.jsonl",
-        json!({ "prompt": "0".repeat(200), "completions": ["1"], "labels": [1] }).to_string(),
+        json!({ "prompt": "7".repeat(200), "completions": ["1"], "labels": [1] }).to_string(),
     );
     scratch
         .data("stepwise --input in.jsonl --model gpt2 --max-length 999")

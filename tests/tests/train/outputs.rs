@@ -57,7 +57,7 @@ fn a_round_with_every_response_masked_changes_nothing() {
     let scratch = scratch();
     scratch
         .train(&format!(
-            "{} --truncated mask --new-tokens 1 --top-k 1 --rollouts 1 --rounds 1 --no-shuffle --out run",
+            "{} --truncated mask --new-tokens 1 --temperature 100 --rollouts 1 --rounds 1 --no-shuffle --out run",
             on("ppo")
         ))
         .ok();

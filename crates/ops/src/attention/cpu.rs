@@ -78,11 +78,8 @@ impl<'a, const N: usize> Block<'a, N> {
     fn dot(&self, by_key: Matrix, by_query: Matrix, scale: f32, lanes: &mut Lanes<N>, out: &mut Lanes<N>) {
         lanes.clear();
         lanes.resize(by_query.cols, [0.0; N]);
-        for (lane, row) in self.rows.clone().enumerate() {
-            for (column, value) in lanes.iter_mut().zip(by_query.row(row)) {
-                column[lane] = value * scale;
-            }
-        }
+        by_query.with_rows(self.rows.clone()).transpose_into(lanes.as_flattened_mut(), N);
+        vectorized!(lanes.as_flattened_mut().iter_mut().for_each(|value| *value *= scale));
         out.resize(self.keys, [0.0; N]);
         let lanes = Matrix::new(lanes.as_flattened(), N);
         for (span, scores) in self.spans() {

@@ -1,5 +1,9 @@
 use std::ops::Range;
 
+use wide::f32x4;
+
+use super::vectorized;
+
 /// A strided view of floats.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
@@ -39,6 +43,33 @@ impl<'a> Matrix<'a> {
     pub fn row(self, index: usize) -> &'a [f32] {
         assert!(self.col_stride == 1 && index < self.rows);
         &self.data[index * self.row_stride..][..self.cols]
+    }
+
+    /// Writes the transpose to `out`, whose rows are `stride` apart.
+    pub fn transpose_into(self, out: &mut [f32], stride: usize) {
+        // Sixteen rows fill whole cache lines of `out`, and are few enough to read side by side.
+        const BAND: usize = 16;
+        let (banded_rows, whole_cols) = (self.rows / BAND * BAND, self.cols / 4 * 4);
+        for first in (0..banded_rows).step_by(BAND) {
+            let band: [&[[f32; 4]]; BAND] =
+                std::array::from_fn(|row| &self.row(first + row).as_chunks().0[..whole_cols / 4]);
+            vectorized!(for (block, out) in
+                out[first..].chunks_mut(4 * stride).take(whole_cols / 4).enumerate()
+            {
+                for (part, [a, b, c, d]) in band.as_chunks().0.iter().enumerate() {
+                    let square = [a[block].into(), b[block].into(), c[block].into(), d[block].into()];
+                    for (col, values) in f32x4::transpose(square).iter().enumerate() {
+                        out[col * stride + 4 * part..][..4].copy_from_slice(values.as_array());
+                    }
+                }
+            });
+        }
+        for row in 0..self.rows {
+            let done = if row < banded_rows { whole_cols } else { 0 };
+            for (col, &value) in self.row(row).iter().enumerate().skip(done) {
+                out[col * stride + row] = value;
+            }
+        }
     }
 
     /// All floats of a view that has no gaps.

@@ -3,17 +3,20 @@
 //! The library's own threading gives each thread a fixed share and waits for all at every block of depth.
 //! Handing it one tile of the output at a time, to whichever thread is free, is faster.
 
-use std::ops::Range;
+use std::cell::Cell;
 
 use gemm::Parallelism;
 use rayon::prelude::*;
 
 use super::Matrix;
+use super::math::add;
 
 /// Columns per tile: their part of the right operand stays in a core's own cache.
 const TILE_COLS: usize = 128;
 /// Rows per tile, where tiles are whole rows.
 const TILE_ROWS: usize = 384;
+/// How much of the shared dimension is transposed at a time.
+const TILE_DEPTH: usize = 768;
 /// With this few rows, transposing the left operand and the result costs less than transposing the right.
 const FEW_ROWS: usize = 128;
 /// Floats in the widest vector register.
@@ -100,41 +103,67 @@ unsafe fn multiply_in_tiles(out: Output, left: Matrix, right: Matrix) {
     if by_rows {
         // SAFETY: each tile is a separate part of `out`.
         tiles.for_each(|rows| unsafe { multiply(out.at(rows.start, 0), left.with_rows(rows), right, inner) });
-    } else if right.col_stride != 1 && (2..=FEW_ROWS).contains(&left.rows) {
-        let flipped = flip(left);
-        let flipped = Matrix::new(&flipped, left.rows.next_multiple_of(LANES));
-        // SAFETY: likewise.
-        let run = |cols: Range<usize>| unsafe {
-            multiply_flipped(out.at(0, cols.start), left.rows, flipped, right.with_cols(cols))
-        };
-        tiles.for_each(run);
-    } else {
+    } else if right.col_stride == 1 || left.col_stride != 1 || left.rows == 1 {
         // SAFETY: likewise.
         tiles.for_each(|cols| unsafe { multiply(out.at(0, cols.start), left, right.with_cols(cols), inner) });
+    } else if left.rows <= FEW_ROWS {
+        let padded_rows = left.rows.next_multiple_of(LANES);
+        let mut flipped = vec![0.0; left.cols * padded_rows];
+        left.transpose_into(&mut flipped, padded_rows);
+        let flipped = Matrix::new(&flipped, padded_rows);
+        // SAFETY: likewise.
+        tiles.for_each(|cols| unsafe {
+            multiply_flipped(out.at(0, cols.start), left.rows, flipped, right.with_cols(cols))
+        });
+    } else {
+        // SAFETY: likewise.
+        tiles.for_each(|cols| unsafe {
+            multiply_transposing(out.at(0, cols.start), left, right.with_cols(cols), inner)
+        });
     }
 }
 
-/// The transpose, with its rows padded to whole vectors.
-fn flip(matrix: Matrix) -> Vec<f32> {
-    super::rows::build(matrix.cols, matrix.rows.next_multiple_of(LANES), |col, flipped| {
-        for (row, out) in flipped[..matrix.rows].iter_mut().enumerate() {
-            *out = matrix.data[row * matrix.row_stride + col * matrix.col_stride];
-        }
-    })
+/// Lends `len` floats of any content, which are likely to be in this core's cache.
+fn with_scratch(len: usize, work: impl FnOnce(&mut [f32])) {
+    thread_local!(static SCRATCH: Cell<Vec<f32>> = const { Cell::new(Vec::new()) });
+    let mut scratch = SCRATCH.take();
+    scratch.resize(len.max(scratch.len()), 0.0);
+    work(&mut scratch[..len]);
+    SCRATCH.set(scratch);
+}
+
+/// For a transposed `right`, which the library would gather one float at a time.
+#[expect(unsafe_code)]
+unsafe fn multiply_transposing(mut out: Output, left: Matrix, right: Matrix, parallelism: Parallelism) {
+    for first in (0..left.cols).step_by(TILE_DEPTH) {
+        let depth = first..left.cols.min(first + TILE_DEPTH);
+        with_scratch(depth.len() * right.cols, |plain| {
+            right.with_rows(depth.clone()).transposed().transpose_into(plain, right.cols);
+            // SAFETY: the caller vouches for `out`, which after the first pass is initialized.
+            unsafe { multiply(out, left.with_cols(depth), Matrix::new(plain, right.cols), parallelism) };
+        });
+        out.mode = Mode::Add;
+    }
 }
 
 /// Computes `rightᵀ × leftᵀ`, which reads a transposed `right` once and in order, and transposes that.
 #[expect(unsafe_code)]
 unsafe fn multiply_flipped(out: Output, rows: usize, flipped_left: Matrix, right: Matrix) {
-    let mut flipped = vec![0.0; right.cols * flipped_left.cols];
-    product(&mut flipped, right.transposed(), flipped_left, Mode::Replace, Threads::One);
-    for row in 0..rows {
-        for (col, &value) in flipped[row..].iter().step_by(flipped_left.cols).enumerate() {
-            let place = out.at(row, col).start;
-            // SAFETY: the place is within `rows` and `right.cols`, and is read only with `Mode::Add`.
-            unsafe { place.write(if out.mode == Mode::Add { place.read() + value } else { value }) };
+    with_scratch(right.cols * (flipped_left.cols + rows), |scratch| {
+        let (flipped, plain) = scratch.split_at_mut(right.cols * flipped_left.cols);
+        product(flipped, right.transposed(), flipped_left, Mode::Replace, Threads::One);
+        Matrix::new(flipped, flipped_left.cols).with_cols(0..rows).transpose_into(plain, right.cols);
+        for (row, values) in plain.chunks(right.cols).enumerate() {
+            let place = out.at(row, 0).start;
+            // SAFETY: the row is within `out`, and is read only with `Mode::Add`.
+            unsafe {
+                match out.mode {
+                    Mode::Replace => place.copy_from_nonoverlapping(values.as_ptr(), values.len()),
+                    Mode::Add => add(std::slice::from_raw_parts_mut(place, values.len()), values),
+                }
+            }
         }
-    }
+    });
 }
 
 #[expect(unsafe_code)]

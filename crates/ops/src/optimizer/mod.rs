@@ -48,7 +48,7 @@ struct Update {
 
 impl Optimizer {
     pub fn new(layout: &Layout, hyperparameters: Hyperparameters) -> Self {
-        let zeros = || vec![0.0; layout.trained_len()];
+        let zeros = || crate::weights::zeros(layout.trained_len());
         Self { hyperparameters, steps: 0, means: zeros(), squares: zeros() }
     }
 

@@ -40,7 +40,7 @@ proptest! {
 
     #[test]
     fn linear_matches_its_reference(
-        (rows, inputs, outputs) in (1..200usize, 1..450usize, 1..300usize),
+        (rows, inputs, outputs) in (1..260usize, 1..900usize, 1..300usize),
         stored in select(vec![Stored::InOut, Stored::OutIn]),
         frozen in option::of(0..4usize),
     ) {
