@@ -11,7 +11,7 @@ build:
 
 demo: build
 	$(BIN)/rlhf-data prepare imdb --sample --model distilbert/distilgpt2 --out $(DEMO).parquet
-	$(BIN)/rlhf-train --data $(DEMO).parquet --rounds 20
+	$(BIN)/rlhf-train --data $(DEMO).parquet
 
 test: build
 	cargo test $(CARGO_FLAGS)

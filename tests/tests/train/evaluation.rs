@@ -76,10 +76,10 @@ fn dpo_learns_the_chosen_answer_and_its_end_and_exact_match_ignores_case() {
 fn ppo_raises_the_held_out_reward_for_either_label() {
     for label in ["POSITIVE", "0"] {
         let scratch = scratch();
-        write_columns(&scratch, "ppo.parquet", &json!({ "prompt_ids": [[64], [65], [66], [67]] }));
+        write_columns(&scratch, "ppo.parquet", &json!({ "prompt_ids": [[68]] }));
         write_columns(&scratch, "ppo.eval.parquet", &json!({ "prompt_ids": vec![[68]; 200] }));
         let flags =
-            "--rollouts 64 --batch-size 32 --rounds 25 --lr 3e-3 --kl-coef 0 --eval-every 999 --out run";
+            "--new-tokens 1 --rollouts 64 --batch-size 32 --rounds 25 --lr 3e-3 --kl-coef 0 --eval-every 999 --out run";
         let shown = scratch.train(&format!("{} {flags} --reward-label {label}", on("ppo"))).ok().stdout;
         let (rewards, samples) = (figures(&scratch, "run", "eval", "reward"), last_samples(&scratch, 200));
         let first: Vec<f64> = scratch.json_lines("run/samples.jsonl")[..200]
