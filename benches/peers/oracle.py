@@ -7,14 +7,14 @@ For `prm` and `reward`, pass a --model folder that already has its head, so both
 
 import argparse
 import json
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow.parquet as pq
 import torch
 import torch.nn.functional as F
 import transformers as hf
 
-Model = hf.PreTrainedModel
+Model: TypeAlias = hf.PreTrainedModel
 Row = dict[str, list[int]]
 # A summed loss, and how many terms it is to be averaged over.
 Term = tuple[torch.Tensor, int]
@@ -82,7 +82,7 @@ def main() -> None:
     losses, norms = [], []
     for start in range(0, len(rows), args.batch_size):
         terms = [methods[args.method](model, reference, row) for row in rows[start : start + args.batch_size]]
-        loss = sum(total for total, _ in terms) / sum(count for _, count in terms)
+        loss: Any = sum(total for total, _ in terms) / sum(count for _, count in terms)
         optimizer.zero_grad()
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())

@@ -33,7 +33,9 @@ def imdb(frame: pl.LazyFrame, tok: Any, args: argparse.Namespace) -> dict[str, a
 
 
 def sql(frame: pl.LazyFrame, tok: Any, args: argparse.Namespace) -> dict[str, ak.Array]:
-    text = frame.select(pl.format("context:{} question:{} answer:", "context", "question").alias("p"), "answer").collect()
+    text = frame.select(
+        pl.format("context:{} question:{} answer:", "context", "question").alias("p"), "answer"
+    ).collect()
     prompt, answer = encode(tok, text["p"]), encode(tok, text["answer"])
     p, a = ak.num(prompt), ak.num(answer)
     keep = (p >= 25) & (p <= 65) & (a >= 10) & (a <= 35)

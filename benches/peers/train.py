@@ -64,8 +64,9 @@ def main() -> None:
         common = dict(
             output_dir=scratch, per_device_train_batch_size=args.batch_size, max_steps=args.steps,
             learning_rate=1e-5, lr_scheduler_type="constant", optim="adamw_torch_fused",
-            activation_checkpointing=False, bf16=gpu or args.bf16, use_cpu=not gpu, train_sampling_strategy="sequential",
-            logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True,
+            activation_checkpointing=False, bf16=gpu or args.bf16, use_cpu=not gpu,
+            train_sampling_strategy="sequential", logging_steps=1, save_strategy="no", report_to="none",
+            disable_tqdm=True,
         )  # fmt: skip
         trainer, clock = methods[args.method](args.model, rows, tok, common), Clock()
         trainer.remove_callback(transformers.PrinterCallback)

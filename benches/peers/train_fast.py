@@ -7,7 +7,7 @@ import argparse
 import json
 import resource
 import time
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow.parquet as pq
 import torch
@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IGNORE = -100
-Model = hf.PreTrainedModel
+Model: TypeAlias = hf.PreTrainedModel
 Rows = list[dict[str, list[int]]]
 
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rlhf_format::{self as format, FORMAT_VERSION, Manifest, Split, UsageError, note, say};
 use rlhf_hub::{Repo, Unreachable};
-use rlhf_source::{Input, Selection, hub_input, locate};
+use rlhf_source::{Input, Selection, Wanted, hub_input, locate};
 use rlhf_text::Tokenizer;
 use serde_json::{Map, Value};
 
@@ -111,7 +111,7 @@ fn inputs<R: Recipe>(common: &Common, is_default: bool) -> Result<(Vec<Input>, V
     let own_dataset = [hub_input(R::DATASET)];
     let inputs = match common.sample {
         true => vec![Input::text("the built-in sample", R::sample())],
-        false => all(if is_default { &own_dataset } else { &common.input }, &common.split)?,
+        false => all(if is_default { &own_dataset } else { &common.input }, Wanted::Split(&common.split))?,
     };
     let has_test_split = is_default && matches!(R::HELD_OUT, Rule::TestSplit(_)) && common.split != "test";
     let eval_names: &[String] = match common.eval_rows {
@@ -119,7 +119,7 @@ fn inputs<R: Recipe>(common: &Common, is_default: bool) -> Result<(Vec<Input>, V
         _ if common.eval_input.is_empty() && has_test_split => &own_dataset,
         _ => &common.eval_input,
     };
-    Ok((inputs, all(eval_names, "test")?))
+    Ok((inputs, all(eval_names, Wanted::HeldOut)?))
 }
 
 fn with_offline_forms<R: Recipe>(error: anyhow::Error, is_default_dataset: bool) -> anyhow::Error {

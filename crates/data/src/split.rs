@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Result, ensure};
+use rlhf_format::note;
 
 /// What a recipe holds out unless `--eval-rows` gives the number.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,9 +60,22 @@ fn smallest_keys(keys: &[u64], count: u64) -> HashSet<u64> {
             }
         }
     }
-    let mut left = count;
-    let fits = |(key, rows)| left.checked_sub(rows).map(|rest| (left = rest, key).1);
-    rows_by_key.into_iter().filter_map(fits).collect()
+    let (mut chosen, mut left) = (HashSet::new(), count);
+    for (&key, &rows) in &rows_by_key {
+        if rows <= left {
+            left -= rows;
+            chosen.insert(key);
+        }
+    }
+    if chosen.is_empty() && count > 0 {
+        // Every prompt has more rows than were asked for, and one prompt too many is better than none.
+        let smallest = rows_by_key.into_iter().min_by_key(|&(_, rows)| rows);
+        chosen.extend(smallest.filter(|&(_, rows)| rows <= keys.len() as u64 / 5).map(|(key, _)| key));
+        if chosen.is_empty() {
+            note("nothing is held out: a prompt stays on one side, and each has over a fifth of the rows");
+        }
+    }
+    chosen
 }
 
 /// How many held-out rows have a prompt that a training row has too.

@@ -60,11 +60,10 @@ impl ParquetFile {
         self.metadata().row_groups().iter().map(|group| group.num_rows().cast_unsigned())
     }
 
-    /// Reads some top-level `columns` of one row group, after its first `skip` rows.
+    /// Reads some top-level `columns` of one row group.
     pub fn read(
         &self,
         group: usize,
-        skip: usize,
         columns: &[usize],
         batch_rows: usize,
     ) -> Result<ParquetRecordBatchReader> {
@@ -74,7 +73,7 @@ impl ParquetFile {
                 .with_row_groups(vec![group])
                 .with_projection(mask)
                 .with_batch_size(batch_rows);
-        Ok(if skip > 0 { builder.with_offset(skip) } else { builder }.build()?)
+        Ok(builder.build()?)
     }
 }
 

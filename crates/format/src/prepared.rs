@@ -102,7 +102,11 @@ impl PreparedFile {
         let belongs = match (self.manifest(), sibling.manifest()) {
             (Some(ours), Some(theirs)) => ours.id == theirs.id && theirs.split == Split::HeldOut,
             (None, None) => self.kinds == sibling.kinds,
-            _ => false,
+            _ => bail!(
+                "only one of {} and {} has a manifest, so they were not made together; remove or rewrite the second",
+                self.path.display(),
+                path.display()
+            ),
         };
         ensure!(
             belongs,
@@ -223,21 +227,26 @@ pub(crate) struct Rows {
 
 impl Rows {
     fn enter(&mut self, stretch: Stretch) -> Result<()> {
-        let skip = (stretch.rows.start - self.file.group_starts[stretch.group]) as usize;
+        // The rows before it are decoded and dropped: the library's own skipping panics on a damaged page.
+        self.next_in_batch = (stretch.rows.start - self.file.group_starts[stretch.group]) as usize;
         (self.rows, self.batch) = (stretch.rows, None);
-        self.reader = Some(self.file.parquet.read(stretch.group, skip, &self.columns, self.batch_rows)?);
+        self.reader = Some(self.file.parquet.read(stretch.group, &self.columns, self.batch_rows)?);
         Ok(())
     }
 
     fn decode_next(&mut self) -> Result<Row> {
-        if self.batch.as_ref().is_none_or(|batch| self.next_in_batch == batch.num_rows()) {
+        loop {
+            if let Some(batch) = &self.batch {
+                if self.next_in_batch < batch.num_rows() {
+                    self.next_in_batch += 1;
+                    return decode::row(batch, self.next_in_batch - 1, self.kind);
+                }
+                self.next_in_batch -= batch.num_rows();
+            }
             let batch = self.reader.as_mut().and_then(Iterator::next);
-            (self.batch, self.next_in_batch) = (batch.transpose().context("the file is damaged")?, 0);
+            let batch = batch.context("the file is damaged: it has fewer rows than its footer says")?;
+            self.batch = Some(batch.context("the file is damaged")?);
         }
-        let batch =
-            self.batch.as_ref().context("the file is damaged: it has fewer rows than its footer says")?;
-        self.next_in_batch += 1;
-        decode::row(batch, self.next_in_batch - 1, self.kind)
     }
 }
 

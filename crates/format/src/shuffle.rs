@@ -16,7 +16,7 @@ const LANES: u64 = 16;
 const POOL_ROWS: usize = 16 * 1024;
 const POOL_TOKENS: usize = 4 * 1024 * 1024;
 /// A lane that starts inside a row group decodes the values before it: about a second for this many.
-const SKIP_BUDGET: u64 = 400_000_000;
+const SKIP_BUDGET: u64 = 100_000_000;
 
 pub(crate) struct Shuffled {
     /// Each lane, with the number of rows left in it.

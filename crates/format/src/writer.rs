@@ -11,7 +11,9 @@ use arrow::array::{ArrayRef, Int32Array, ListArray, StringArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::arrow_writer::{
+    ArrowColumnChunk, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves,
+};
 use parquet::basic::{Compression, Encoding};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
@@ -67,10 +69,12 @@ impl Writer {
             .prefix(".rlhf-data-")
             .make_in(folder_of(path), |path| File::create_new(path));
         let (file, hidden) = made.with_context(|| cannot_write(path))?.into_parts();
-        let arrow = ArrowWriter::try_new(
+        // With an Arrow schema stored, pyarrow would show that schema's metadata and not the manifest.
+        let options = ArrowWriterOptions::new().with_properties(properties()).with_skip_arrow_metadata(true);
+        let arrow = ArrowWriter::try_new_with_options(
             BufWriter::with_capacity(1 << 18, file),
             schema.clone(),
-            Some(properties()),
+            options,
         )?;
         let (parquet, factory) = arrow.into_serialized_writer()?;
         Ok(Self {
@@ -140,12 +144,12 @@ impl Encoder {
 fn column(field: &Field, rows: &[Row]) -> Result<ArrayRef> {
     let name = field.name().as_str();
     let DataType::List(item) = field.data_type() else {
-        let text = |row| match (name, row) {
-            ("prompt", &Row::Prompt(ref row)) => Ok(Some(row.prompt.as_deref().unwrap_or_default())),
+        let texts = rows.iter().map(|row| match (name, row) {
+            ("prompt", Row::Prompt(row)) => Ok(Some(row.prompt.as_deref().unwrap_or_default())),
             ("target", Row::Prompt(row)) => Ok(row.target.as_deref()),
             _ => bail!("a row has no `{name}`"),
-        };
-        return Ok(Arc::new(rows.iter().map(text).collect::<Result<StringArray>>()?));
+        });
+        return Ok(Arc::new(texts.collect::<Result<StringArray>>()?));
     };
     let mut values: Vec<i32> = Vec::with_capacity(rows.iter().map(Row::length).sum());
     let mut offsets = vec![0];

@@ -120,6 +120,11 @@ impl Weights {
         &mut buffer[param.range()]
     }
 
+    /// Whether training has left every weight a number whose square is finite.
+    pub fn is_finite(&self) -> bool {
+        crate::optimizer::norm(&self.trained).is_finite()
+    }
+
     /// A `[rows, cols]` copy.
     pub fn tensor(&self, param: Param) -> Result<Tensor> {
         Tensor::from_slice(self.get(param), (param.rows, param.cols), &Device::Cpu)

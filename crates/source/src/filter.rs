@@ -1,6 +1,6 @@
 //! `--where`, evaluated by polars.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use polars::prelude::{AnyValue, Column, DataFrame, DataType, Expr, Field, IntoLazy, Series};
 use rlhf_format::UsageError;
 
@@ -17,6 +17,13 @@ impl Filter {
     pub fn new(sql: &str, columns: &mut Vec<String>) -> Result<Self> {
         let condition = polars::sql::sql_expr(sql)
             .map_err(|error| UsageError(format!("--where is not an SQL condition: {error}")))?;
+        // It sees a chunk at a time, so an average would silently be the chunk's.
+        ensure!(
+            !condition.into_iter().any(spans_rows),
+            UsageError(
+                "--where tests each row by itself, so it takes no aggregate, window or subquery".into()
+            )
+        );
         let mut names: Vec<_> =
             condition.clone().meta().root_names().iter().map(|name| name.to_string()).collect();
         names.sort();
@@ -37,14 +44,35 @@ impl Filter {
             let values = series(name, rows.iter().map(|row| &row[*position]));
             Ok(Column::from(values.with_context(|| format!("the column `{name}`"))?))
         };
-        let frame = DataFrame::new(rows.len(), self.columns.iter().map(column).collect::<Result<_>>()?)?;
-        let result = frame.lazy().with_column(self.condition.clone().alias("--where")).collect()?;
+        let columns: Vec<Column> = self.columns.iter().map(column).collect::<Result<_>>()?;
+        let evaluate = |guess: &DataType| {
+            let typed = |column: &Column| match column.dtype() {
+                DataType::Null => Column::full_null(column.name().clone(), rows.len(), guess),
+                _ => column.clone(),
+            };
+            let frame = DataFrame::new(rows.len(), columns.iter().map(typed).collect())?;
+            frame.lazy().with_column(self.condition.clone().alias("--where")).collect()
+        };
+        // A column that is null throughout this chunk shows no type, and functions on text or lists need one.
+        let guesses = [DataType::String, DataType::List(Box::new(DataType::Null))];
+        let result = evaluate(&DataType::Null)
+            .or_else(|error| guesses.iter().find_map(|guess| evaluate(guess).ok()).ok_or(error));
+        let result =
+            result.map_err(|error| anyhow!("{}", error.to_string().lines().next().unwrap_or_default()))?;
         let verdicts = result.column("--where")?;
         match verdicts.dtype() {
             DataType::Null => Ok(vec![false; rows.len()]),
             DataType::Boolean => Ok(verdicts.bool()?.iter().map(|verdict| verdict == Some(true)).collect()),
             other => bail!("it gives {other}, not true or false"),
         }
+    }
+}
+
+fn spans_rows(part: &Expr) -> bool {
+    match part {
+        // The list after IN is an aggregate of constants.
+        Expr::Agg(_) => !part.clone().meta().root_names().is_empty(),
+        _ => matches!(part, Expr::Len | Expr::Over { .. } | Expr::SubPlan(..) | Expr::Selector(_)),
     }
 }
 

@@ -84,7 +84,11 @@ impl Lines {
         }
         let parsed = serde_json::from_str(line).map_err(|error| {
             let cause = error.to_string().replace(" at line 1 column ", " at column ");
-            anyhow!("it is not one whole JSON object: {cause}")
+            let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
+            match ["NaN", "Infinity"].into_iter().find(|word| rest.starts_with(word)) {
+                Some(word) => anyhow!("it holds {word}, which JSON does not allow; write null in its place"),
+                None => anyhow!("it is not one whole JSON object: {cause}"),
+            }
         })?;
         let Value::Object(mut members) = parsed else { unreachable!("it starts with a brace") };
         let mut values: Vec<Value> = Vec::with_capacity(selection.columns.len());

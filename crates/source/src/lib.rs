@@ -11,8 +11,10 @@ mod json;
 mod locate;
 mod parquet;
 mod record;
+mod splits;
 
 pub use chunk::{Chunk, Selection};
 pub use input::Input;
 pub use locate::{hub_input, locate};
 pub use record::{Record, Value};
+pub use splits::Wanted;

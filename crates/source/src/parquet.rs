@@ -30,7 +30,7 @@ pub fn read(file: File, selection: &Selection, emit: Emit) -> Result<Flow> {
     for (group, rows) in file.group_rows().enumerate() {
         let row_bytes = file.metadata().row_group(group).total_byte_size().unsigned_abs() / rows.max(1);
         let batch_rows = (CHUNK_BYTES / row_bytes.max(1)).clamp(1, CHUNK_ROWS) as usize;
-        for batch in file.read(group, 0, &columns, batch_rows)? {
+        for batch in file.read(group, &columns, batch_rows)? {
             let batch = batch.with_context(|| format!("it is damaged after row {rows_before}"))?;
             let rows = batch.num_rows() as u64;
             if emit(Body::Batch { batch, rows_before }, rows * stored_per_row).is_break() {

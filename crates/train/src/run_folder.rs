@@ -86,6 +86,7 @@ impl RunFolder {
         weights: &Weights,
         extra_config: &Map<String, Value>,
     ) -> Result<PathBuf> {
+        ensure!(weights.is_finite(), "the weights have overflowed, so they are not saved; lower --lr");
         let model = self.path.join("model");
         let save = || {
             let draft = tempfile::Builder::new().prefix(".model-").tempdir_in(&self.path)?;
@@ -106,9 +107,10 @@ impl RunFolder {
                     fs::rename(entry.path(), model.join(entry.file_name()))?;
                 }
             }
-            anyhow::Ok(if is_first {
-                fs::rename(&files, &model)?
-            })
+            if is_first {
+                fs::rename(&files, &model)?;
+            }
+            anyhow::Ok(())
         };
         save().with_context(|| cannot_write(&model))?;
         Ok(model)

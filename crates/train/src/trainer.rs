@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use indicatif::HumanCount;
-use rlhf_format::{PreparedFile, note, say};
+use rlhf_format::{PreparedFile, Split, note, say};
 use rlhf_ops::optimizer::Optimizer;
 use rlhf_ops::{Gradients, Weights, flops};
 
@@ -65,7 +65,11 @@ fn announce(job: &Job, outline: &Outline) {
         "length: {} steps of batch {batch}{}, on {rows} rows",
         outline.steps, outline.length_detail
     ));
-    if run.eval_every > 0 && job.data.held_out.is_none() {
+    if job.data.file.manifest().is_some_and(|manifest| manifest.split == Split::HeldOut) {
+        note(
+            "warning: --data names a held-out file, so the rows that were kept from training are trained on",
+        );
+    } else if run.eval_every > 0 && job.data.held_out.is_none() {
         note("no held-out file lies beside the data, so nothing is evaluated");
     }
 }
@@ -90,7 +94,7 @@ impl<M: Method> Trainer<M> {
         self.evaluate(0)?;
         for step in 1..self.steps {
             self.step(step)?;
-            if step.is_multiple_of(save_every) {
+            if step.is_multiple_of(save_every) && self.skipped == 0 {
                 self.folder.save_model(&self.job, &self.weights, &extra_config)?;
             }
             if step.is_multiple_of(eval_every) {
@@ -121,7 +125,7 @@ impl<M: Method> Trainer<M> {
             self.gradients.clear();
             self.skipped += 1;
             ensure!(
-                self.skipped < MOST_SKIPPED && step < self.steps,
+                self.skipped < MOST_SKIPPED.min(self.steps),
                 "the loss or its gradient is not finite at step {step}; check the model's weights, or lower --lr"
             );
             self.report.warn(&format!("step {step} is skipped: its loss or gradient is not finite"));

@@ -23,7 +23,7 @@ fn a_missing_file_is_named() {
 
 #[test]
 fn a_faulty_line_is_named_with_its_fault() {
-    let faults: [(&[u8], &str); 10] = [
+    let faults: [(&[u8], &str); 11] = [
         (br#"{"question": "a", "completions": [], "labels": []}"#, "no column `prompt` (it has `question`"),
         (br#"{"prompt": null, "completions": [], "labels": []}"#, "`prompt` is null"),
         (br#"{"prompt": ["a"], "completions": [], "labels": []}"#, "`prompt` is a list, and must be text"),
@@ -35,6 +35,7 @@ fn a_faulty_line_is_named_with_its_fault() {
         (br#"{"prompt": "a", "completions": ["b"], "labels": [0.5]}"#, "`labels[0]` is the number 0.5"),
         (br#"{"prompt": "a", "completions": ["b", "c"], "labels": [true]}"#, "2 steps and `labels` has 1"),
         (br#"{"prompt": "a", "compl"#, "not one whole JSON object"),
+        (br#"{"prompt": "a", "score": NaN}"#, "it holds NaN"),
         (b"prompt,completions,labels", "not a JSON object"),
         (b"{\"prompt\": \"caf\xe9\"}", "not UTF-8"),
     ];

@@ -76,6 +76,34 @@ fn of_a_folder_only_the_asked_split_is_read_and_a_glob_reads_what_it_matches() {
 }
 
 #[test]
+fn no_file_of_a_folder_is_left_out_silently_and_no_test_file_is_trained_on() {
+    let scratch = scratch();
+    for (number, name) in
+        ["a/train/train.jsonl", "a/train/test.jsonl", "b/more_training.jsonl", "b/part.jsonl"]
+            .iter()
+            .enumerate()
+    {
+        scratch.write(name, solutions(number..number + 1));
+    }
+    assert_eq!(read(&scratch, "--input a"), [0]);
+    scratch.data(&format!("{PREPARE} --input b")).fails(0, &["left out 1 files", "part.jsonl"]);
+    scratch.write("c/rows.jsonl", solutions(0..1));
+    scratch.data(&format!("{PREPARE} --input c --split test")).fails(1, &["none of its files names a split"]);
+}
+
+#[test]
+fn a_folder_can_hold_the_output_and_a_validation_split() {
+    let scratch = scratch();
+    scratch.write("set/train.jsonl", solutions(0..2));
+    scratch.write("set/dev.jsonl", solutions(2..3));
+    for _ in 0..2 {
+        scratch.data("stepwise --model gpt2 --input set --eval-input set --out set/train.parquet").ok();
+        assert_eq!(prompts(&scratch, "set/train.parquet"), [0, 1]);
+        assert_eq!(prompts(&scratch, "set/train.eval.parquet"), [2]);
+    }
+}
+
+#[test]
 fn the_limit_applies_to_each_input() {
     let scratch = scratch();
     scratch.write("in.jsonl", solutions(10..20));
@@ -128,6 +156,15 @@ fn a_condition_keeps_the_rows_that_meet_it() {
             .fails(1, &["not true or false"]);
     }
     assert_eq!(kept("in.jsonl", "note = 'rare'"), [5]);
+    assert_eq!(kept("in.jsonl", "n IN (2, 7)"), [2, 7]);
+    scratch
+        .data(PREPARE)
+        .flag("--input", "in.jsonl")
+        .flag("--where", "n > avg(n)")
+        .fails(2, &["no aggregate"]);
+    // In the first chunks the column is nothing but nulls.
+    scratch.write("sparse.jsonl", solutions(0..30_000) + &lines([row(5)]));
+    assert_eq!(kept("sparse.jsonl", "lower(note) LIKE 'r%'"), [5]);
     assert_eq!(kept("in.jsonl", "about.odd AND n < 4"), [1, 3]);
     scratch.data(PREPARE).flag("--input", "in.jsonl").flag("--where", "n >").fails(2, &["--where"]);
 }

@@ -32,6 +32,16 @@ fn a_seeded_split_loses_no_row_and_puts_no_prompt_on_both_sides() {
 }
 
 #[test]
+fn where_every_prompt_has_many_rows_one_prompt_is_held_out() {
+    let scratch = scratch();
+    scratch.write("in.jsonl", solutions(0..10).repeat(40));
+    scratch.data("stepwise --model gpt2 --input in.jsonl").ok();
+    assert_eq!(scratch.table("out.eval.parquet").rows(), 40);
+    scratch.write("in.jsonl", solutions(0..2).repeat(40));
+    scratch.data("stepwise --model gpt2 --input in.jsonl").fails(0, &["nothing is held out"]);
+}
+
+#[test]
 fn imdb_holds_out_its_last_rows_and_reports_the_overlap() {
     let scratch = scratch();
     let review = |start: &str| json!({ "text": start.repeat(201) });

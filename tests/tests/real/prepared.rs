@@ -27,8 +27,9 @@ fn ids_and_labels_equal_those_of_datasets_and_transformers() {
 #[test]
 #[ignore = "needs the hub and Python"]
 fn python_libraries_read_every_sample_as_we_wrote_it() {
-    const READ: &str = "import datasets, json; rows = datasets.Dataset.from_parquet('out.parquet', cache_dir='cache'); \
-        print(json.dumps(rows.to_dict()))";
+    const READ: &str = "import datasets, json, pyarrow.parquet as pq; \
+        assert b'rlhf' in pq.read_schema('out.parquet').metadata; \
+        print(json.dumps(datasets.Dataset.from_parquet('out.parquet', cache_dir='cache').to_dict()))";
     for (name, column, rows) in
         [("imdb", "prompt_ids", 265), ("sql", "chosen_ids", 359), ("stepwise", "labels", 1960)]
     {

@@ -99,7 +99,7 @@ fn a_prm_on_distilgpt2_learns_labels_that_depend_on_earlier_text() {
     let scratch = Scratch::new();
     scratch.data(&format!("stepwise --sample --model {DISTILGPT2} --eval-rows 200")).real_hub().ok();
     scratch
-        .train("--data out.parquet --lr 1e-4 --schedule linear --eval-every 999 --out run")
+        .train("--data out.parquet --lr 1e-4 --schedule linear --steps 150 --eval-every 150 --out run")
         .real_hub()
         .ok();
     let last = scratch.events("run", "eval").pop().unwrap();

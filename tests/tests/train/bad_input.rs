@@ -63,17 +63,14 @@ fn a_faulty_row_is_named() {
 #[test]
 fn a_damaged_file_never_panics() {
     let scratch = scratch();
-    write_columns(
-        &scratch,
-        "prm.parquet",
-        &json!({ "input_ids": [[1, 2], [3, 4]], "labels": [[0, 1], [1, 1]] }),
-    );
-    let whole = scratch.read("prm.parquet");
-    for position in (4..whole.len()).step_by(5) {
+    scratch.data("stepwise --model gpt2 --sample --limit 20 --eval-rows 0").ok();
+    let whole = scratch.read("out.parquet");
+    // Every byte of the first page's header, and a sample of the rest.
+    for position in (4..40).chain((40..whole.len()).step_by(23)) {
         let mut damaged = whole.clone();
         damaged[position] ^= 0x55;
-        scratch.write("prm.parquet", damaged);
-        let outcome = scratch.train(&format!("{} --dry-run", on("prm"))).outcome();
+        scratch.write("out.parquet", damaged);
+        let outcome = scratch.train("--data out.parquet --steps 1").outcome();
         assert!(matches!(outcome.code, Some(0..=2)), "{position}: {outcome:?}");
     }
 }
@@ -149,5 +146,12 @@ fn a_run_whose_loss_is_not_finite_stops_and_saves_no_model() {
     scratch
         .train(&format!("{} --steps 9 --out run", on("dpo")))
         .fails(1, &["step 1 is skipped", "not finite at step 3"]);
+    assert!(!scratch.path("run/model").exists());
+}
+
+#[test]
+fn weights_that_overflowed_are_not_saved() {
+    let scratch = scratch();
+    scratch.train(&format!("{} --steps 1 --lr 1e39 --out run", on("dpo"))).fails(1, &["overflowed", "--lr"]);
     assert!(!scratch.path("run/model").exists());
 }

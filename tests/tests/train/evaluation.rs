@@ -78,8 +78,7 @@ fn ppo_raises_the_held_out_reward_for_either_label() {
         let scratch = scratch();
         write_columns(&scratch, "ppo.parquet", &json!({ "prompt_ids": [[68]] }));
         write_columns(&scratch, "ppo.eval.parquet", &json!({ "prompt_ids": vec![[68]; 200] }));
-        let flags =
-            "--new-tokens 1 --rollouts 64 --batch-size 32 --rounds 25 --lr 3e-3 --kl-coef 0 --eval-every 999 --out run";
+        let flags = "--new-tokens 1 --rollouts 64 --batch-size 32 --rounds 25 --lr 3e-3 --kl-coef 0 --eval-every 999 --out run";
         let shown = scratch.train(&format!("{} {flags} --reward-label {label}", on("ppo"))).ok().stdout;
         let (rewards, samples) = (figures(&scratch, "run", "eval", "reward"), last_samples(&scratch, 200));
         let first: Vec<f64> = scratch.json_lines("run/samples.jsonl")[..200]

@@ -54,7 +54,7 @@ fn the_preset_then_the_config_then_the_flags_override_the_methods_defaults() {
 #[test]
 fn a_length_replaces_that_of_a_weaker_layer_and_of_two_lengths_the_shorter_holds() {
     let scratch = with_sql();
-    resolves(&scratch, "--data out.parquet --epochs 3000", &["length: 3000 steps of batch 16, on 4 rows"]);
+    resolves(&scratch, "--data out.parquet --epochs 3e3", &["length: 3000 steps of batch 16, on 4 rows"]);
     resolves(
         &scratch,
         "--data out.parquet --epochs 3 --steps 5",

@@ -5,3 +5,4 @@ mod harness;
 mod layers;
 mod optimizer;
 mod sampling;
+mod threads;

@@ -23,6 +23,7 @@ pub struct Classifier {
 impl Classifier {
     pub fn plan(settings: &mut RewardSettings) -> Result<RewardOutline> {
         let (repo, model, class) = describe(settings)?;
+        Tokenizer::load(&repo)?;
         let label = model.labels().swap_remove(class);
         let description = format!("P({label}) by {}", repo.name());
         (settings.reward_model, settings.reward_label) = (Some(repo.name().into()), Some(label));

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 /// The largest count of rows, steps or the like, so that products of two cannot overflow.
-const LARGEST_COUNT: usize = 1_000_000_000;
+const LARGEST_COUNT: f64 = 1e9;
 
 fn number(text: &str, is_allowed: impl Fn(f64) -> bool, allowed: &str) -> Result<f64, String> {
     let value = text.parse().ok().filter(|&value: &f64| value.is_finite() && is_allowed(value));
@@ -16,7 +16,8 @@ fn number(text: &str, is_allowed: impl Fn(f64) -> bool, allowed: &str) -> Result
 }
 
 pub fn positive(text: &str) -> Result<f64, String> {
-    number(text, |value| value > 0.0, "above 0")
+    // It must stay above zero in f32 too.
+    number(text, |value| value >= f32::MIN_POSITIVE.into(), "above 0")
 }
 
 pub fn not_negative(text: &str) -> Result<f64, String> {
@@ -35,17 +36,18 @@ pub fn positive_to_one(text: &str) -> Result<f64, String> {
     number(text, |value| value > 0.0 && value <= 1.0, "above 0 and up to 1")
 }
 
-fn whole(text: &str, least: usize) -> Result<usize, String> {
-    let value = text.parse().ok().filter(|value| (least..=LARGEST_COUNT).contains(value));
-    value.ok_or_else(|| format!("it must be a whole number from {least} to {LARGEST_COUNT}"))
+fn whole(text: &str, least: f64) -> Result<usize, String> {
+    // Read as a float, because configs also say `1e4` and `4.0`.
+    let is_allowed = |value: f64| value.fract() == 0.0 && (least..=LARGEST_COUNT).contains(&value);
+    Ok(number(text, is_allowed, &format!("from {least} to {LARGEST_COUNT}, with no fraction"))? as usize)
 }
 
 pub fn count(text: &str) -> Result<usize, String> {
-    whole(text, 1)
+    whole(text, 1.0)
 }
 
 pub fn count_or_zero(text: &str) -> Result<usize, String> {
-    whole(text, 0)
+    whole(text, 0.0)
 }
 
 /// Lets `--flag=false` undo what a preset or a config turned on.
