@@ -2,12 +2,22 @@
 CARGO_FLAGS := --release --workspace --locked
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
 export PEERS ?= $(HOME)/.cache/rlhf-peers
+EMULATOR := --features rlhf-train/emulator,rlhf-tests/emulator,rlhf-models/emulator
 DEMO := runs/demo
 
-.PHONY: build demo test test-real lint bench experiments schemas fixtures
+.PHONY: build cuda gpu-bundle demo test test-cuda test-real lint bench experiments schemas fixtures
 
 build:
-	cargo build $(CARGO_FLAGS)
+	cargo build $(CARGO_FLAGS) $(if $(filter cuda gpu-bundle,$(MAKECMDGOALS)),--features rlhf-train/cuda)
+
+# Needs no CUDA toolkit: the libraries are found, and the kernels compiled, when the program runs.
+# Beside another target, as in `make cuda demo`, it applies to that too.
+cuda: build
+
+gpu-bundle: cuda
+	benches/peers/setup trl
+	rm -rf gpu-bundle
+	benches/gpu/bundle $(BIN)/rlhf-train gpu-bundle
 
 demo: build
 	$(BIN)/rlhf-data prepare imdb --sample --model distilbert/distilgpt2 --out $(DEMO).parquet
@@ -15,6 +25,13 @@ demo: build
 
 test: build
 	cargo test $(CARGO_FLAGS)
+
+# The CUDA path on an emulated GPU. Needs a C++20 compiler, and fetches NVRTC.
+test-cuda:
+	benches/peers/setup nvrtc
+	cargo build $(CARGO_FLAGS) $(EMULATOR)
+	LD_LIBRARY_PATH=$$(echo $(PEERS)/nvrtc/lib/python*/site-packages/nvidia/cu13/lib) \
+	  cargo test $(CARGO_FLAGS) $(EMULATOR) --test operations --test families --test train
 
 # One at a time, because a PyTorch oracle takes several gigabytes.
 test-real: build
@@ -24,6 +41,8 @@ test-real: build
 lint:
 	cargo fmt --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	cargo clippy $(CARGO_FLAGS) --features rlhf-train/cuda -- -D warnings
+	cargo clippy $(CARGO_FLAGS) $(EMULATOR) --all-targets -- -D warnings
 	benches/peers/setup lint
 	$(PEERS)/lint/bin/ruff check
 	$(PEERS)/lint/bin/ruff format --check
@@ -43,4 +62,6 @@ fixtures: build
 	benches/peers/setup trl
 	$(PEERS)/trl/bin/python fixtures/make_models.py
 	$(PEERS)/trl/bin/python fixtures/make_tokenizers.py
+	$(PEERS)/trl/bin/python fixtures/make_checkpoints.py
+	$(PEERS)/trl/bin/python fixtures/make_prompts.py
 	$(PEERS)/trl/bin/python fixtures/make_runs.py $(BIN)/rlhf-train

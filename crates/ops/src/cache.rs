@@ -2,19 +2,22 @@
 
 use std::ops::Range;
 
-use crate::{Forest, SegmentId};
+use crate::{Array, Forest, SegmentId};
 
-/// One layer's keys and values, `[slots, 2 × width]`.
+/// One layer's keys and values, side by side.
 pub struct LayerCache {
     pub(crate) slots: usize,
-    /// Empty until attention, which knows the width, first writes to it.
-    pub(crate) rows: Vec<f32>,
+    /// A row for each slot, once attention, which knows the width, has written to it.
+    pub(crate) rows: Option<Array>,
+    /// Those of an encoder's output, which a decoder works out once.
+    pub source: Option<Array>,
 }
 
 struct Branch {
     prompt: Vec<Range<usize>>,
     written: Range<usize>,
     limit: usize,
+    source: Range<usize>,
 }
 
 /// Keys and values for a forest of prompts and for the responses that branch from them.
@@ -33,11 +36,12 @@ impl Cache {
                 prompt: prompts.segment(*parent).visible.clone(),
                 written: start..start,
                 limit: start + room,
+                source: prompts.segment(*parent).source.clone(),
             }
         };
         let slots = prompts.len() + parents.len() * room;
         Self {
-            layers: (0..layers).map(|_| LayerCache { slots, rows: Vec::new() }).collect(),
+            layers: (0..layers).map(|_| LayerCache { slots, rows: None, source: None }).collect(),
             branches: parents.iter().enumerate().map(branch).collect(),
         }
     }
@@ -49,7 +53,7 @@ impl Cache {
             let branch = &mut self.branches[index];
             assert!(branch.written.end < branch.limit, "the branch is full");
             let before = branch.prompt.iter().chain([&branch.written]).cloned().collect();
-            forest.push_tree(&[token], before, branch.written.end);
+            forest.push_tree(&[token], before, branch.written.end, branch.source.clone());
             branch.written.end += 1;
         }
         forest

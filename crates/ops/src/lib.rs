@@ -4,30 +4,41 @@
 //! `[tokens, width]` matrix. Operations run on a [`Tape`], which remembers a hand-written backward
 //! step for each; running those steps adds into flat [`Gradients`] that mirror the [`Weights`].
 //!
-//! Each operation is one folder: `mod.rs` says what it computes and records it, `cpu.rs` is the fast
-//! form, and `reference.rs` is the same thing in stock candle, which the tests hold it to.
+//! Each operation is one folder: `mod.rs` says what it computes and records it, `cpu.rs` is the form for a
+//! CPU, `cuda.rs` launches `kernels.cu` on a GPU, and `reference.rs` is the same thing in stock candle,
+//! which [`check`] holds both to.
 //!
 //! Work is cut by shape, never by thread count, and partial sums are added in index order, so results
 //! repeat bit for bit on one kind of machine.
 
 pub mod activation;
+mod array;
 pub mod attention;
 mod cache;
+pub mod check;
 mod cpu;
+pub mod cuda;
+mod device;
 pub mod embedding;
 pub mod flops;
 mod forest;
+mod layout;
 pub mod linear;
 mod machine;
 pub mod norm;
 pub mod optimizer;
-pub mod select;
+pub mod rearrange;
+pub mod rotary;
+mod storage;
 mod tape;
 pub mod vocabulary;
 mod weights;
 
+pub use array::Array;
 pub use cache::{Cache, LayerCache};
-pub use forest::{Forest, SegmentId};
+pub use device::{Device, Precision};
+pub use forest::{Forest, SegmentId, Split};
+pub use layout::{Entry, Layout, Param};
 pub use machine::{Allocator, start_threads};
 pub use tape::{Tape, Value};
-pub use weights::{Entry, Gradients, Layout, Param, Weights};
+pub use weights::{Gradients, Weights};

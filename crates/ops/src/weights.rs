@@ -1,162 +1,136 @@
-//! Flat storage for a model's numbers: a parameter is an offset and a shape.
+//! A model's numbers and their gradients, in flat buffers on some device.
 
-use std::ops::Range;
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use candle_core::{Device, Result, Tensor};
-use rayon::prelude::*;
+use anyhow::{Context, Result};
 
-/// Parameters start on a cache line, counted in floats.
-const ALIGNMENT: usize = 16;
+use crate::array::cuda::copy;
+use crate::cuda::View;
+use crate::optimizer::norm;
+use crate::storage::Storage;
+use crate::{Device, Layout, Param, Precision};
 
-/// Where a `[rows, cols]` matrix lies in the trained or the frozen buffer. A vector is one row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Param {
-    offset: usize,
-    pub rows: usize,
-    pub cols: usize,
-    pub trained: bool,
-}
-
-impl Param {
-    fn range(self) -> Range<usize> {
-        self.offset..self.offset + self.rows * self.cols
-    }
-}
-
-/// A tensor as a checkpoint names it.
-#[derive(Clone, Debug)]
-pub struct Entry {
-    pub name: String,
-    pub shape: Vec<usize>,
-    pub param: Param,
-}
-
-/// The order of a model's parameters in the flat buffers.
-#[derive(Clone, Debug, Default)]
-pub struct Layout {
-    entries: Vec<Entry>,
-    trained_len: usize,
-    frozen_len: usize,
-}
-
-impl Layout {
-    /// Adds a vector or a matrix.
-    pub fn add(&mut self, name: impl Into<String>, shape: &[usize], trained: bool) -> Param {
-        self.add_stacked([name.into()], shape, trained)
-    }
-
-    /// Adds tensors of one shape end to end and returns them as one parameter, so that a checkpoint's
-    /// separate query, key and value projections cost one product.
-    pub fn add_stacked(
-        &mut self,
-        names: impl IntoIterator<Item = String>,
-        shape: &[usize],
-        trained: bool,
-    ) -> Param {
-        let end = if trained { &mut self.trained_len } else { &mut self.frozen_len };
-        let offset = end.next_multiple_of(ALIGNMENT);
-        let (rows, cols) = match *shape {
-            [rows, cols] => (rows, cols),
-            _ => (1, shape.iter().product()),
-        };
-        *end = offset;
-        let mut count = 0;
-        for name in names {
-            let param = Param { offset: *end, rows, cols, trained };
-            self.entries.push(Entry { name, shape: shape.to_vec(), param });
-            *end += rows * cols;
-            count += 1;
-        }
-        match shape.len() {
-            2 => Param { offset, rows: rows * count, cols, trained },
-            _ => Param { offset, rows, cols: cols * count, trained },
-        }
-    }
-
-    pub fn entries(&self) -> &[Entry] {
-        &self.entries
-    }
-
-    pub fn trained_len(&self) -> usize {
-        self.trained_len
-    }
-
-    pub fn frozen_len(&self) -> usize {
-        self.frozen_len
-    }
-}
-
-/// The first write to a page of memory is slow, so all threads share it.
-pub(crate) fn zeros(len: usize) -> Vec<f32> {
-    rayon::iter::repeat_n(0.0, len).collect()
-}
-
-/// A model's numbers. A clone copies the trained ones and shares the frozen ones, which makes it a
-/// reference model that cannot drift.
 pub struct Weights {
-    pub(crate) trained: Vec<f32>,
-    frozen: Arc<Vec<f32>>,
+    /// At the device's precision, as are the frozen ones.
+    pub(crate) trained: Storage,
+    /// The trained ones in f32, where that precision is lower.
+    pub(crate) master: Option<Storage>,
+    frozen: Arc<Storage>,
 }
 
-impl Clone for Weights {
-    fn clone(&self) -> Self {
-        Self { trained: self.trained.par_iter().copied().collect(), frozen: self.frozen.clone() }
-    }
+fn view(storage: &Storage, param: Param) -> View<'_> {
+    storage.buffer().view(param.offset, param.rows, param.cols)
+}
+
+/// Sets a parameter in `storage`, and on a GPU in its `twin` too, to what `write` leaves in a slice of its size.
+pub(crate) fn fill(
+    storage: &mut Storage,
+    twin: Option<&Storage>,
+    param: Param,
+    write: impl FnOnce(&mut [f32]) -> Result<()>,
+) -> Result<()> {
+    let Device::Gpu(gpu) = storage.device() else {
+        return write(&mut storage.floats_mut()[param.range()]);
+    };
+    let mut floats = vec![0.0; param.range().len()];
+    write(&mut floats)?;
+    let uploaded = gpu.upload(&floats)?;
+    [&*storage]
+        .into_iter()
+        .chain(twin)
+        .try_for_each(|storage| copy(gpu, view(storage, param), uploaded.view(0, param.rows, param.cols)))
 }
 
 impl Weights {
-    pub fn zeros(layout: &Layout) -> Self {
-        Self { trained: zeros(layout.trained_len), frozen: Arc::new(zeros(layout.frozen_len)) }
+    pub fn zeros(layout: &Layout, device: Device) -> Result<Self> {
+        let precision = device.precision();
+        let master = (precision != Precision::F32)
+            .then(|| Storage::zeros(device, layout.trained_len(), Precision::F32));
+        Ok(Self {
+            trained: Storage::zeros(device, layout.trained_len(), precision)?,
+            master: master.transpose()?,
+            frozen: Arc::new(Storage::zeros(device, layout.frozen_len(), precision)?),
+        })
     }
 
-    pub fn get(&self, param: Param) -> &[f32] {
-        let buffer = if param.trained { &self.trained } else { &*self.frozen };
-        &buffer[param.range()]
+    /// A reference model that cannot drift: it copies the trained numbers as operations read them, and
+    /// shares the frozen ones.
+    pub fn snapshot(&self) -> Result<Self> {
+        Ok(Self { trained: self.trained.duplicate()?, master: None, frozen: self.frozen.clone() })
     }
 
-    pub fn get_mut(&mut self, param: Param) -> &mut [f32] {
-        let buffer = if param.trained { &mut self.trained } else { Arc::make_mut(&mut self.frozen) };
-        &mut buffer[param.range()]
+    pub fn device(&self) -> Device {
+        self.trained.device()
+    }
+
+    /// Sets a parameter to what `write` leaves in a slice of its size.
+    pub fn fill(&mut self, param: Param, write: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<()> {
+        let storage = match param.trained {
+            true => &mut self.trained,
+            false => {
+                Arc::get_mut(&mut self.frozen).context("frozen weights that are shared cannot change")?
+            }
+        };
+        fill(storage, self.master.as_ref().filter(|_| param.trained), param, write)
+    }
+
+    /// Whether [`Self::read`] gives a parameter with all the digits that it was filled with.
+    pub fn is_exact(&self, param: Param) -> bool {
+        self.device().precision() == Precision::F32 || (param.trained && self.master.is_some())
+    }
+
+    pub fn read(&self, param: Param) -> Result<Cow<'_, [f32]>> {
+        self.master.as_ref().filter(|_| param.trained).unwrap_or(self.holding(param)).read(param.range())
     }
 
     /// Whether training has left every weight a number whose square is finite.
-    pub fn is_finite(&self) -> bool {
-        crate::optimizer::norm(&self.trained).is_finite()
+    pub fn is_finite(&self) -> Result<bool> {
+        Ok(norm(self.master.as_ref().unwrap_or(&self.trained))?.is_finite())
     }
 
-    /// A `[rows, cols]` copy.
-    pub fn tensor(&self, param: Param) -> Result<Tensor> {
-        Tensor::from_slice(self.get(param), (param.rows, param.cols), &Device::Cpu)
+    fn holding(&self, param: Param) -> &Storage {
+        if param.trained { &self.trained } else { &self.frozen }
+    }
+
+    pub(crate) fn floats(&self, param: Param) -> &[f32] {
+        &self.holding(param).floats()[param.range()]
+    }
+
+    pub(crate) fn view(&self, param: Param) -> View<'_> {
+        view(self.holding(param), param)
     }
 }
 
-/// The gradient of every trained weight. Backward passes add into it and the optimizer zeroes it.
+/// The gradient of every trained weight, in f32. Backward passes add into it and the optimizer zeroes it.
+/// A frozen parameter has `None`.
 pub struct Gradients {
-    pub(crate) flat: Vec<f32>,
+    pub(crate) flat: Storage,
 }
 
 impl Gradients {
-    pub fn zeros(layout: &Layout) -> Self {
-        Self { flat: zeros(layout.trained_len) }
+    pub fn zeros(layout: &Layout, device: Device) -> Result<Self> {
+        Ok(Self { flat: Storage::zeros(device, layout.trained_len(), Precision::F32)? })
     }
 
-    /// `None` for a frozen parameter.
-    pub fn get(&self, param: Param) -> Option<&[f32]> {
-        param.trained.then(|| &self.flat[param.range()])
-    }
-
-    /// `None` for a frozen parameter.
-    pub fn get_mut(&mut self, param: Param) -> Option<&mut [f32]> {
-        param.trained.then(|| &mut self.flat[param.range()])
+    pub fn read(&self, param: Param) -> Result<Option<Cow<'_, [f32]>>> {
+        param.trained.then(|| self.flat.read(param.range())).transpose()
     }
 
     /// The Euclidean norm over all weights.
-    pub fn norm(&self) -> f64 {
-        crate::optimizer::norm(&self.flat)
+    pub fn norm(&self) -> Result<f64> {
+        norm(&self.flat)
     }
 
-    pub fn clear(&mut self) {
-        self.flat.fill(0.0);
+    pub fn clear(&mut self) -> Result<()> {
+        self.flat.clear()
+    }
+
+    pub(crate) fn floats_mut(&mut self, param: Param) -> Option<&mut [f32]> {
+        param.trained.then(|| &mut self.flat.floats_mut()[param.range()])
+    }
+
+    pub(crate) fn view(&self, param: Param) -> Option<View<'_>> {
+        param.trained.then(|| view(&self.flat, param))
     }
 }

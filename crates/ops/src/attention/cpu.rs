@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::Attention;
+use super::{Attention, Call, Slopes, cache_slots};
 use crate::cpu::Matrix;
-use crate::cpu::math::{exp, larger};
+use crate::cpu::math::{add, exp, larger};
 use crate::cpu::product::{Mode, Threads, product};
 use crate::cpu::{rows, vectorized};
 use crate::forest::Segment;
-use crate::{Forest, LayerCache};
+use crate::{Array, Gradients, Weights};
 
 /// Queries per block.
 const LANES: usize = 32;
@@ -23,18 +23,35 @@ struct Head<'a> {
     queries: Matrix<'a>,
     keys: Matrix<'a>,
     values: Matrix<'a>,
+    /// By a key's offset from its query, from as far behind as ahead. Empty for none.
+    biases: &'a [f32],
 }
 
 impl<'a> Head<'a> {
-    /// `keys_values` is `[keys, 2 × width]`.
-    fn new(attention: Attention, index: usize, queries: Matrix<'a>, keys_values: Matrix<'a>) -> Self {
+    fn new(call: &'a Call, index: usize, biases: &'a [f32]) -> Self {
+        let (attention, (array, cols)) = (call.attention, call.keys_values());
+        let (keys_values, key_head) = (array.matrix().with_cols(cols), index / attention.group());
+        let offsets = biases.len() / attention.heads;
         Self {
             attention,
-            queries: head_columns(attention, queries, index),
-            keys: head_columns(attention, keys_values, index),
-            values: head_columns(attention, keys_values, attention.heads + index),
+            queries: head_columns(attention, call.input.matrix(), index),
+            keys: head_columns(attention, keys_values, key_head),
+            values: head_columns(attention, keys_values, attention.key_heads + key_head),
+            biases: &biases[index * offsets..][..offsets],
         }
     }
+}
+
+/// For each head and offset, its place in the bias's table.
+fn bias_places(attention: Attention) -> Vec<usize> {
+    let buckets = attention.bias.map_or(Vec::new(), |bias| bias.buckets(attention.causal));
+    let of_head = |head| buckets.iter().map(move |&bucket| bucket as usize * attention.heads + head);
+    (0..attention.heads).flat_map(of_head).collect()
+}
+
+fn biases(attention: Attention, weights: &Weights) -> Vec<f32> {
+    let table = attention.bias.map_or(&[][..], |bias| weights.floats(bias.table));
+    bias_places(attention).into_iter().map(|place| table[place]).collect()
 }
 
 fn head_columns(attention: Attention, matrix: Matrix, index: usize) -> Matrix {
@@ -43,29 +60,29 @@ fn head_columns(attention: Attention, matrix: Matrix, index: usize) -> Matrix {
 
 /// Up to `N` consecutive queries of a segment.
 struct Block<'a, const N: usize> {
-    segment: &'a Segment,
+    visible: &'a [Range<usize>],
     rows: Range<usize>,
-    /// The first query's position, which is also how many keys precede it.
+    /// The first query's.
     position: usize,
     /// How many keys any of the queries sees.
     keys: usize,
 }
 
 impl<'a, const N: usize> Block<'a, N> {
-    fn all(segment: &'a Segment, causal: bool) -> impl Iterator<Item = Self> {
-        let visible = segment.visible_len();
+    fn all(call: &Call, segment: &'a Segment) -> impl Iterator<Item = Self> + use<'a, N> {
+        let (visible, causal) = (call.keys(segment), call.attention.causal);
         segment.rows.clone().step_by(N).map(move |start| {
             let rows = start..segment.rows.end.min(start + N);
-            let position = visible - (segment.rows.end - start);
-            let keys = if causal { position + rows.len() } else { visible };
-            Self { segment, rows, position, keys }
+            let position = segment.position + start - segment.rows.start;
+            let keys = if causal { position + rows.len() } else { visible.iter().map(Range::len).sum() };
+            Self { visible, rows, position, keys }
         })
     }
 
     /// Each run of visible keys: its rows among the keys, and its rows among this block's scores.
     fn spans(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let mut seen = 0;
-        let spans = self.segment.visible.iter().map(move |span| {
+        let spans = self.visible.iter().map(move |span| {
             let len = span.len().min(self.keys - seen);
             seen += len;
             (span.start..span.start + len, seen - len..seen)
@@ -93,8 +110,31 @@ impl<'a, const N: usize> Block<'a, N> {
         }
     }
 
+    /// For each diagonal of the scores, its place among so many biases. The last key's lanes start at the
+    /// first diagonal, and each earlier key's at the next.
+    fn diagonals(&self, biases: usize) -> impl Iterator<Item = usize> {
+        let farthest = biases / 2 + self.keys - 1;
+        (self.position..self.position + self.keys + N - 1)
+            .map(move |behind| farthest.saturating_sub(behind).min(biases - 1))
+    }
+
+    /// Adds each bias's share of the scores' gradient, which holds the scale.
+    fn add_to_biases(&self, d_biases: &mut [f32], d_scores: &Lanes<N>, scale: f32) {
+        let mut sums = vec![0.0; self.keys + N - 1];
+        vectorized!(for (first, row) in d_scores.iter().rev().enumerate() {
+            add(&mut sums[first..], row);
+        });
+        self.diagonals(d_biases.len()).zip(sums).for_each(|(place, sum)| d_biases[place] += sum / scale);
+    }
+
     fn probabilities(&self, head: Head, lanes: &mut Lanes<N>, out: &mut Lanes<N>) {
         self.dot(head.keys, head.queries, head.attention.scale, lanes, out);
+        if !head.biases.is_empty() {
+            let biases: Vec<_> = self.diagonals(head.biases.len()).map(|place| head.biases[place]).collect();
+            vectorized!(for (scores, biases) in out.iter_mut().rev().zip(biases.windows(N)) {
+                add(scores, biases);
+            });
+        }
         if head.attention.causal {
             for (ahead, scores) in out[self.position..].iter_mut().enumerate() {
                 scores[..ahead].fill(f32::NEG_INFINITY);
@@ -174,41 +214,44 @@ fn softmax_backward<const N: usize>(probabilities: &[[f32; N]], gradient: &mut [
     })
 }
 
-/// Deals a matrix out to one task per group of rows and head: each gets its head's pieces of those rows.
-fn deal(
-    attention: Attention,
-    matrix: &mut [f32],
-    width: usize,
+/// Deals a matrix out in pieces of a head's width. Each group of rows has `tasks_each` tasks, and `owners`
+/// says which of them gets each piece of a row.
+fn deal<'m>(
+    matrix: &'m mut Array,
+    owners: &[usize],
+    tasks_each: usize,
     group_sizes: impl Iterator<Item = usize>,
-) -> Vec<Vec<&mut [f32]>> {
-    let mut pieces = matrix.chunks_mut(attention.head_width);
-    let mut tasks = Vec::new();
+) -> Vec<Vec<&'m mut [f32]>> {
+    let head_width = matrix.cols() / owners.len();
+    let (mut pieces, mut tasks) = (matrix.floats_mut().chunks_mut(head_width), Vec::new());
     for rows in group_sizes {
-        let (first, each) = (tasks.len(), rows * width / attention.width());
-        tasks.resize_with(first + attention.heads, || Vec::with_capacity(each));
-        for (piece, head) in pieces.by_ref().take(each * attention.heads).zip((0..attention.heads).cycle()) {
-            tasks[first + head].push(piece);
+        let (first, count) = (tasks.len(), rows * owners.len());
+        tasks.resize_with(first + tasks_each, || Vec::with_capacity(count / tasks_each));
+        for (piece, owner) in pieces.by_ref().take(count).zip(owners.iter().cycle()) {
+            tasks[first + owner].push(piece);
         }
     }
     tasks
 }
 
-fn store(cache: &mut LayerCache, forest: &Forest, keys_values: Matrix) {
-    if cache.rows.is_empty() {
-        cache.rows = vec![0.0; cache.slots * keys_values.cols];
-    }
-    for segment in &forest.segments {
-        let end = segment.visible.last().map_or(0, |own| own.end);
-        for (row, slot) in segment.rows.clone().zip(end - segment.rows.len()..) {
-            cache.rows[slot * keys_values.cols..][..keys_values.cols].copy_from_slice(keys_values.row(row));
-        }
+pub fn store(call: &Call, cache: &mut Array) {
+    let (array, cols) = call.keys_values();
+    let (keys_values, cache) = (array.matrix().with_cols(cols), cache.floats_mut());
+    for (row, slot) in cache_slots(&call.forest).enumerate() {
+        cache[slot * keys_values.cols..][..keys_values.cols].copy_from_slice(keys_values.row(row));
     }
 }
 
-fn attend<const N: usize>(head: Head, segment: &Segment, out: &mut [&mut [f32]], scratch: &mut Scratch<N>) {
+fn attend<const N: usize>(
+    call: &Call,
+    head: Head,
+    segment: &Segment,
+    out: &mut [&mut [f32]],
+    scratch: &mut Scratch<N>,
+) {
     let Scratch { lanes, probabilities, mixed } = scratch;
     let width = head.attention.head_width;
-    for (block, out) in Block::<N>::all(segment, head.attention.causal).zip(out.chunks_mut(N)) {
+    for (block, out) in Block::<N>::all(call, segment).zip(out.chunks_mut(N)) {
         block.probabilities(head, lanes, probabilities);
         mixed.clear();
         mixed.resize(out.len() * width, 0.0);
@@ -226,60 +269,108 @@ struct Scratch<const N: usize> {
     mixed: Vec<f32>,
 }
 
-pub fn forward(
-    attention: Attention,
-    projected: Matrix,
-    forest: &Forest,
-    cache: Option<&mut LayerCache>,
-) -> Vec<f32> {
-    let width = attention.width();
-    let mut keys_values = projected.with_cols(width..3 * width);
-    if let Some(cache) = cache {
-        store(cache, forest, keys_values);
-        keys_values = Matrix::new(&cache.rows, 2 * width);
-    }
-    let mut output = rows::build(forest.len(), width, |_, _| {});
-    let tasks = deal(attention, &mut output, width, forest.segments.iter().map(|segment| segment.rows.len()));
+/// The backward pass needs nothing saved.
+pub fn forward(call: &Call, weights: &Weights) -> (Array, Vec<Array>) {
+    let (attention, segments, biases) =
+        (call.attention, call.forest.segments(), biases(call.attention, weights));
+    let mut output = rows::array(call.forest.len(), attention.width(), |_, _| {});
+    let owners: Vec<_> = (0..attention.heads).collect();
+    let tasks =
+        deal(&mut output, &owners, attention.heads, segments.iter().map(|segment| segment.rows.len()));
     tasks.into_par_iter().enumerate().for_each_init(Default::default, |(one, many), (task, mut out)| {
-        let segment = &forest.segments[task / attention.heads];
-        let head = Head::new(attention, task % attention.heads, projected, keys_values);
+        let (segment, head) =
+            (&segments[task / attention.heads], Head::new(call, task % attention.heads, &biases));
         match out.len() {
-            1 => attend::<1>(head, segment, &mut out, one),
-            _ => attend::<LANES>(head, segment, &mut out, many),
+            1 => attend::<1>(call, head, segment, &mut out, one),
+            _ => attend::<LANES>(call, head, segment, &mut out, many),
         }
     });
-    output
+    (output, Vec::new())
+}
+
+/// The gradients within one tree: of each head that shares a key head, then of its keys and of its values.
+/// And apart from those, of these heads' biases.
+fn tree_gradients(
+    call: &Call,
+    tree: &[Segment],
+    key_head: usize,
+    biases: &[f32],
+    d_output: Matrix,
+) -> (Vec<Vec<f32>>, Vec<f32>) {
+    let Attention { head_width, scale, .. } = call.attention;
+    let rows = tree[0].rows.start..tree[tree.len() - 1].rows.end;
+    let key_rows = if call.is_across { tree[0].source.clone() } else { rows.clone() };
+    let [mut d_keys, mut d_values] = [(); 2].map(|()| vec![0.0; key_rows.len() * head_width]);
+    let [mut lanes, mut probabilities, mut d_scores] = [(); 3].map(|()| Lanes::<LANES>::new());
+    let (mut parts, mut all_d_biases) = (Vec::new(), Vec::new());
+    for index in (key_head * call.attention.group()..).take(call.attention.group()) {
+        let (head, d_output) =
+            (Head::new(call, index, biases), head_columns(call.attention, d_output, index));
+        let (mut d_queries, mut d_biases) =
+            (vec![0.0; rows.len() * head_width], vec![0.0; head.biases.len()]);
+        for block in tree.iter().flat_map(|segment| Block::<LANES>::all(call, segment)) {
+            block.probabilities(head, &mut lanes, &mut probabilities);
+            block.add_to_keys(&mut d_values, key_rows.start, &probabilities, d_output);
+            block.dot(head.values, d_output, 1.0, &mut lanes, &mut d_scores);
+            softmax_backward(&probabilities, &mut d_scores, scale);
+            block.add_to_keys(&mut d_keys, key_rows.start, &d_scores, head.queries);
+            let own =
+                (block.rows.start - rows.start) * head_width..(block.rows.end - rows.start) * head_width;
+            block.add_to_queries(&mut d_queries[own], &d_scores, head.keys);
+            if !d_biases.is_empty() {
+                block.add_to_biases(&mut d_biases, &d_scores, scale);
+            }
+        }
+        parts.push(d_queries);
+        all_d_biases.extend(d_biases);
+    }
+    parts.extend([d_keys, d_values]);
+    (parts, all_d_biases)
+}
+
+/// Fills each row's pieces from that row of each part.
+fn interleave(pieces: &mut [&mut [f32]], parts: &[Vec<f32>]) {
+    for (index, piece) in pieces.iter_mut().enumerate() {
+        piece
+            .copy_from_slice(&parts[index % parts.len()][index / parts.len() * piece.len()..][..piece.len()]);
+    }
 }
 
 /// A task is a whole tree, because siblings add to the same ancestors' keys and values.
-pub fn backward(attention: Attention, projected: Matrix, forest: &Forest, d_output: Matrix) -> Vec<f32> {
-    let (width, head_width) = (attention.width(), attention.head_width);
-    let segments = |tree: &Range<usize>| &forest.segments[tree.clone()];
-    let sizes = forest.trees.iter().map(|tree| segments(tree).iter().map(|segment| segment.rows.len()).sum());
-    let mut gradient = rows::build(forest.len(), 3 * width, |_, _| {});
-    let tasks = deal(attention, &mut gradient, 3 * width, sizes);
-    tasks.into_par_iter().enumerate().for_each(|(task, mut out)| {
-        let (tree, index) = (segments(&forest.trees[task / attention.heads]), task % attention.heads);
-        let head = Head::new(attention, index, projected, projected.with_cols(width..3 * width));
-        let d_output = head_columns(attention, d_output, index);
-        let first_row = tree[0].rows.start;
-        let [mut d_queries, mut d_keys, mut d_values] =
-            [(); 3].map(|()| vec![0.0; out.len() / 3 * head_width]);
-        let [mut lanes, mut probabilities, mut d_scores] = [(); 3].map(|()| Lanes::<LANES>::new());
-        for block in tree.iter().flat_map(|segment| Block::<LANES>::all(segment, attention.causal)) {
-            block.probabilities(head, &mut lanes, &mut probabilities);
-            block.add_to_keys(&mut d_values, first_row, &probabilities, d_output);
-            block.dot(head.values, d_output, 1.0, &mut lanes, &mut d_scores);
-            softmax_backward(&probabilities, &mut d_scores, attention.scale);
-            block.add_to_keys(&mut d_keys, first_row, &d_scores, head.queries);
-            let own = (block.rows.start - first_row) * head_width..(block.rows.end - first_row) * head_width;
-            block.add_to_queries(&mut d_queries[own], &d_scores, head.keys);
+pub fn backward(
+    call: &Call,
+    weights: &Weights,
+    _: &[Array],
+    d_output: &Array,
+    gradients: &mut Gradients,
+) -> Slopes {
+    let (attention, forest, biases) = (call.attention, &call.forest, biases(call.attention, weights));
+    let (key_heads, tree) = (attention.key_heads, |tree: &Range<usize>| &forest.segments()[tree.clone()]);
+    let zeros = |array: &Array| rows::array(array.rows(), array.cols(), |_, _| {});
+    let (mut d_input, mut d_memory) = (zeros(&call.input), call.memory.as_ref().map(zeros));
+
+    let queries = (0..attention.heads).map(|head| head / attention.group());
+    let owners: Vec<_> = queries.chain(0..key_heads).chain(0..key_heads).collect();
+    let (owners, memory_owners) = owners.split_at(call.input.cols() / attention.head_width);
+    let tasks = deal(&mut d_input, owners, key_heads, forest.tree_rows().map(|rows| rows.len()));
+    let sources = forest.trees().iter().map(|range| tree(range)[0].source.len());
+    let mut memory_tasks =
+        d_memory.as_mut().map_or(Vec::new(), |d_memory| deal(d_memory, memory_owners, key_heads, sources));
+    memory_tasks.resize_with(tasks.len(), Vec::new);
+
+    let run = |(task, (mut pieces, mut memory_pieces)): (usize, (Vec<_>, Vec<_>))| {
+        let segments = tree(&forest.trees()[task / key_heads]);
+        let (parts, d_biases) = tree_gradients(call, segments, task % key_heads, &biases, d_output.matrix());
+        let (parts, memory_parts) = parts.split_at(owners.len() / key_heads);
+        interleave(&mut pieces, parts);
+        interleave(&mut memory_pieces, memory_parts);
+        d_biases
+    };
+    let d_biases: Vec<_> = tasks.into_par_iter().zip(memory_tasks).enumerate().map(run).collect();
+    if let Some(d_table) = attention.bias.and_then(|bias| gradients.floats_mut(bias.table)) {
+        for (slope, &place) in d_biases.iter().flatten().zip(bias_places(attention).iter().cycle()) {
+            d_table[place] += slope;
         }
-        for (row, pieces) in out.chunks_mut(3).enumerate() {
-            for (piece, part) in pieces.iter_mut().zip([&d_queries, &d_keys, &d_values]) {
-                piece.copy_from_slice(&part[row * head_width..][..head_width]);
-            }
-        }
-    });
-    gradient
+    }
+    (d_input, d_memory)
 }

@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 use rayon::prelude::*;
 
 use super::math::add;
-use super::vectorized;
+use super::{Matrix, vectorized};
+use crate::Array;
 
 /// Floats per task: enough to pay for handing it to another thread, and small enough to stay in cache.
 const TASK: usize = 16 * 1024;
@@ -16,6 +17,18 @@ const SUMMED_ROWS: usize = 64;
 /// Builds a `[rows, width]` matrix. `fill` gets each row's index and the row, zeroed.
 pub fn build(rows: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
     build_by_task(rows, width, TASK.div_ceil(width), || (), |(), index, row| fill(index, row)).0
+}
+
+/// What [`build`] gives, as an array.
+pub fn array(rows: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Array {
+    Array::host(build(rows, width, fill), width)
+}
+
+/// Adds each row of `rows` to the table's row for its id. Ids repeat, so this stays on one thread.
+pub fn scatter_add(table: &mut [f32], ids: &[u32], rows: Matrix) {
+    for (index, &id) in ids.iter().enumerate() {
+        vectorized!(add(&mut table[id as usize * rows.cols..][..rows.cols], rows.row(index)));
+    }
 }
 
 /// Like [`build`], where `fill` also adds into `sum_width` running sums, which are returned second.

@@ -1,43 +1,45 @@
-use super::{Linear, Stored};
+use super::{Linear, Output, Stored};
 use crate::cpu::Matrix;
 use crate::cpu::math::add;
 use crate::cpu::product::{Mode, Threads, new_product, product};
 use crate::cpu::{rows, vectorized};
+use crate::{Array, Gradients, Weights};
 
 /// The weight as `[in, out]`.
-pub fn oriented(floats: &[f32], linear: Linear) -> Matrix<'_> {
-    let stored = Matrix::new(floats, linear.weight.cols);
+fn oriented(linear: Linear, weights: &Weights) -> Matrix<'_> {
+    let stored = Matrix::new(weights.floats(linear.weight), linear.weight.cols);
     match linear.stored {
         Stored::InOut => stored,
         Stored::OutIn => stored.transposed(),
     }
 }
 
-pub fn forward(input: Matrix, weight: Matrix, bias: Option<&[f32]>, residual: Option<Matrix>) -> Vec<f32> {
+pub fn forward(linear: Linear, weights: &Weights, input: &Array, output: Output) -> Array {
+    let (input, weight) = (input.matrix(), oriented(linear, weights));
+    let bias = linear.bias.map(|bias| weights.floats(bias));
+    let residual = if let Output::Onto(residual) = output { Some(residual.matrix()) } else { None };
     if bias.is_none() && residual.is_none() {
-        return new_product(input, weight);
+        return Array::host(new_product(input, weight), weight.cols);
     }
-    let mut output = rows::build(input.rows, weight.cols, |index, row| {
+    let mut output = rows::array(input.rows, weight.cols, |index, row| {
         for term in [bias, residual.map(|residual| residual.row(index))].into_iter().flatten() {
             vectorized!(add(row, term));
         }
     });
-    product(&mut output, input, weight, Mode::Add, Threads::All);
+    product(output.floats_mut(), input, weight, Mode::Add, Threads::All);
     output
 }
 
-pub fn input_gradient(d_output: Matrix, weight: Matrix) -> Vec<f32> {
-    new_product(d_output, weight.transposed())
+pub fn input_gradient(linear: Linear, weights: &Weights, d_output: &Array) -> Array {
+    Array::host(new_product(d_output.matrix(), oriented(linear, weights).transposed()), linear.widths().0)
 }
 
-pub fn add_weight_gradient(d_weight: &mut [f32], stored: Stored, input: Matrix, d_output: Matrix) {
-    let (left, right) = match stored {
-        Stored::InOut => (input, d_output),
-        Stored::OutIn => (d_output, input),
-    };
-    product(d_weight, left.transposed(), right, Mode::Add, Threads::All);
-}
-
-pub fn add_bias_gradient(d_bias: &mut [f32], d_output: Matrix) {
-    rows::add_rows(d_bias, d_output.floats());
+pub fn add_gradients(linear: Linear, input: Option<&Array>, d_output: &Array, gradients: &mut Gradients) {
+    if let Some(d_bias) = linear.bias.and_then(|bias| gradients.floats_mut(bias)) {
+        rows::add_rows(d_bias, d_output.matrix().floats());
+    }
+    if let Some((d_weight, input)) = gradients.floats_mut(linear.weight).zip(input) {
+        let (left, right) = linear.gradient_operands(input.matrix(), d_output.matrix());
+        product(d_weight, left.transposed(), right, Mode::Add, Threads::All);
+    }
 }

@@ -1,12 +1,13 @@
 //! `input × weight + bias + residual`.
 
 mod cpu;
-pub mod reference;
+mod cuda;
+pub(crate) mod reference;
 
-use candle_core::{Result, bail};
+use anyhow::{Result, ensure};
 
-use crate::cpu::{host, tensor};
-use crate::{Param, Tape, Value, flops};
+use crate::device::on_device;
+use crate::{Array, Param, Tape, Value, flops};
 
 /// The order of a weight's two dimensions in its checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,47 +25,69 @@ pub struct Linear {
     pub stored: Stored,
 }
 
+/// What the product becomes.
+#[derive(Clone, Copy)]
+enum Output<'a> {
+    Activation,
+    Scores,
+    /// At the residual's precision.
+    Onto(&'a Array),
+}
+
 impl Linear {
     pub fn forward(self, tape: &mut Tape, input: &Value) -> Result<Value> {
-        self.run(tape, input, None)
+        self.run(tape, input, Output::Activation, None)
+    }
+
+    /// In f32 on any device, for a head's last layer.
+    pub fn scores(self, tape: &mut Tape, input: &Value) -> Result<Value> {
+        self.run(tape, input, Output::Scores, None)
     }
 
     pub fn forward_onto(self, tape: &mut Tape, input: &Value, residual: &Value) -> Result<Value> {
-        self.run(tape, input, Some(residual))
+        self.run(tape, input, Output::Onto(&residual.array), residual.slot)
     }
 
-    fn run(self, tape: &mut Tape, input: &Value, residual: Option<&Value>) -> Result<Value> {
-        let weights = tape.weights();
-        let weight = cpu::oriented(weights.get(self.weight), self);
-        let (rows, width) = input.tensor.dims2()?;
-        if width != weight.rows {
-            bail!("a linear layer for width {} was given width {width}", weight.rows);
+    /// The widths of the input and the output.
+    fn widths(self) -> (usize, usize) {
+        match self.stored {
+            Stored::InOut => (self.weight.rows, self.weight.cols),
+            Stored::OutIn => (self.weight.cols, self.weight.rows),
         }
-        let multiply_adds = rows * weight.rows * weight.cols;
-        flops::count(multiply_adds);
-        let output = {
-            let residual = residual.map(|residual| host(&residual.tensor)).transpose()?;
-            let bias = self.bias.map(|bias| weights.get(bias));
-            cpu::forward(host(&input.tensor)?.matrix(), weight, bias, residual.as_ref().map(|r| r.matrix()))
-        };
+    }
 
-        let (input_slot, residual_slot) = (input.slot, residual.and_then(|residual| residual.slot));
-        let saved_input = self.weight.trained.then(|| input.tensor.clone());
+    /// The operands whose product, with the first transposed, is the weight's gradient.
+    fn gradient_operands<T>(self, input: T, d_output: T) -> (T, T) {
+        match self.stored {
+            Stored::InOut => (input, d_output),
+            Stored::OutIn => (d_output, input),
+        }
+    }
+
+    fn run(
+        self,
+        tape: &mut Tape,
+        input: &Value,
+        output: Output,
+        residual_slot: Option<usize>,
+    ) -> Result<Value> {
+        let (weights, device, (inputs, outputs)) = (tape.weights(), tape.device(), self.widths());
+        let width = input.array.cols();
+        ensure!(width == inputs, "a linear layer for width {inputs} was given width {width}");
+        let multiply_adds = input.array.rows() * inputs * outputs;
+        flops::count(multiply_adds);
+        let (input_slot, input) = (input.slot, input.array.narrowed()?);
+        let output = on_device!(device, forward(self, weights, &input, output));
+
+        let saved_input = self.weight.trained.then_some(input);
         let params = [self.weight, self.bias.unwrap_or(self.weight)];
-        let output = tensor(output, weight.cols)?;
         Ok(tape.record(output, &[input_slot, residual_slot], &params, move |d_output, backward| {
             backward.send(residual_slot, d_output.clone())?;
-            let d_output = host(&d_output)?;
-            if let Some(d_bias) = self.bias.and_then(|bias| backward.gradients.get_mut(bias)) {
-                cpu::add_bias_gradient(d_bias, d_output.matrix());
-            }
-            if let Some((d_weight, input)) = backward.gradients.get_mut(self.weight).zip(saved_input) {
-                flops::count(multiply_adds);
-                cpu::add_weight_gradient(d_weight, self.stored, host(&input)?.matrix(), d_output.matrix());
-            }
+            flops::count(multiply_adds * usize::from(self.weight.trained));
+            on_device!(device, add_gradients(self, saved_input.as_ref(), &d_output, backward.gradients));
             if input_slot.is_some() {
                 flops::count(multiply_adds);
-                backward.send(input_slot, tensor(cpu::input_gradient(d_output.matrix(), weight), width)?)?;
+                backward.send(input_slot, on_device!(device, input_gradient(self, weights, &d_output)))?;
             }
             Ok(())
         }))

@@ -1,49 +1,43 @@
-//! Layer normalization: `(x - mean) / sqrt(variance + epsilon) × scale + shift`, row by row.
+//! Normalization, row by row.
 
 mod cpu;
-pub mod reference;
+mod cuda;
+pub(crate) mod reference;
 
-use candle_core::Result;
+use anyhow::Result;
 
-use crate::cpu::math::add;
-use crate::cpu::{host, tensor};
+use crate::device::on_device;
 use crate::{Param, Tape, Value};
 
+/// With a shift, layer normalization: `(x - mean) / sqrt(variance + epsilon) × scale + shift`.
+/// Without, RMS normalization: `x / sqrt(mean square + epsilon) × scale`.
 #[derive(Clone, Copy, Debug)]
-pub struct LayerNorm {
+pub struct Norm {
     pub scale: Param,
-    pub shift: Param,
+    pub shift: Option<Param>,
     pub epsilon: f32,
 }
 
-impl LayerNorm {
+impl Norm {
+    fn is_centred(self) -> bool {
+        self.shift.is_some()
+    }
+
+    fn params(self) -> impl Iterator<Item = Param> {
+        [self.scale].into_iter().chain(self.shift)
+    }
+
     pub fn forward(self, tape: &mut Tape, input: &Value) -> Result<Value> {
-        let (scale, shift) = (tape.weights().get(self.scale), tape.weights().get(self.shift));
-        let width = scale.len();
-        let output = cpu::forward(host(&input.tensor)?.matrix(), scale, shift, self.epsilon);
-        let input = input.clone();
-        Ok(tape.record(
-            tensor(output, width)?,
-            &[input.slot],
-            &[self.scale, self.shift],
-            move |d_out, backward| {
-                // The residual stream's gradient is already waiting at the input.
-                let earlier = backward.take(input.slot);
-                let earlier = earlier.as_ref().map(host).transpose()?;
-                let (d_input, d_params) = cpu::backward(
-                    host(&input.tensor)?.matrix(),
-                    host(&d_out)?.matrix(),
-                    earlier.as_ref().map(|earlier| earlier.matrix()),
-                    scale,
-                    self.epsilon,
-                );
-                for (param, gradient) in [self.scale, self.shift].into_iter().zip(d_params.chunks(width)) {
-                    if let Some(total) = backward.gradients.get_mut(param) {
-                        add(total, gradient);
-                    }
-                }
-                backward.send(input.slot, tensor(d_input, width)?)
-            },
-        ))
+        let (weights, device, input) = (tape.weights(), tape.device(), input.clone());
+        let output = on_device!(device, forward(self, weights, &input.array));
+        let params = [self.scale, self.shift.unwrap_or(self.scale)];
+        Ok(tape.record(output, &[input.slot], &params, move |d_output, backward| {
+            // The residual stream's gradient is already waiting at the input.
+            let earlier = backward.take(input.slot);
+            let arrays = [&input.array, &d_output];
+            let d_input =
+                on_device!(device, backward(self, weights, arrays, earlier.as_ref(), backward.gradients));
+            backward.send(input.slot, d_input)
+        }))
     }
 }

@@ -1,16 +1,16 @@
 use rayon::prelude::*;
 
 use super::Update;
+use crate::Weights;
 use crate::cpu::math::sum;
 use crate::cpu::vectorized;
+use crate::storage::Storage;
 
 /// Floats per task.
 const TASK: usize = 16 * 1024;
 
-pub fn norm(gradients: &[f32]) -> f64 {
-    let squares = |task: &[f32]| vectorized!(sum(task.iter().map(|x| x * x)));
-    let partials: Vec<f32> = gradients.par_chunks(TASK).map(squares).collect();
-    partials.into_iter().map(f64::from).sum::<f64>().sqrt()
+pub fn partial_squares(numbers: &Storage) -> Vec<f32> {
+    numbers.floats().par_chunks(TASK).map(|task| vectorized!(sum(task.iter().map(|x| x * x)))).collect()
 }
 
 /// The moments of an unused weight decay towards subnormal numbers, which are slow.
@@ -19,13 +19,9 @@ fn flush(moment: f32) -> f32 {
     if moment.abs() < 1e-35 { 0.0 } else { moment }
 }
 
-pub fn update(
-    update: Update,
-    weights: &mut [f32],
-    gradients: &mut [f32],
-    means: &mut [f32],
-    squares: &mut [f32],
-) {
+pub fn update(update: Update, weights: &mut Weights, state: [&mut Storage; 3]) {
+    let (weights, [gradients, means, squares]) =
+        (weights.trained.floats_mut(), state.map(Storage::floats_mut));
     let tasks = |floats| <[f32]>::par_chunks_mut(floats, TASK);
     (tasks(weights), tasks(gradients), tasks(means), tasks(squares)).into_par_iter().for_each(
         |(weights, gradients, means, squares)| {

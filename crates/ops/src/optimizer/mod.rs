@@ -1,10 +1,15 @@
 //! Weight updates with PyTorch's formulas: one pass scales the gradient, updates and zeroes it.
 
 mod cpu;
+mod cuda;
 
-pub(crate) use cpu::norm;
+use std::borrow::Cow;
 
-use crate::{Gradients, Layout, Weights};
+use anyhow::Result;
+
+use crate::device::on_device;
+use crate::storage::Storage;
+use crate::{Device, Gradients, Layout, Param, Precision, Weights};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
@@ -12,6 +17,8 @@ pub enum Rule {
     AdamW,
     /// Adam with the decay added to the gradient.
     Adam,
+    /// Adam with no mean and no correction, where `beta2` is PyTorch's `alpha`.
+    RmsProp,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -23,11 +30,19 @@ pub struct Hyperparameters {
     pub weight_decay: f64,
 }
 
+/// Of the gradient, and of its square.
+#[derive(Clone, Copy)]
+pub enum Moment {
+    Mean,
+    Square,
+}
+
 pub struct Optimizer {
     hyperparameters: Hyperparameters,
-    steps: u64,
-    means: Vec<f32>,
-    squares: Vec<f32>,
+    /// How many it has made.
+    pub updates: u64,
+    means: Storage,
+    squares: Storage,
 }
 
 /// One step's coefficients.
@@ -46,20 +61,48 @@ struct Update {
     epsilon: f32,
 }
 
+/// The Euclidean norm of f32 numbers.
+pub(crate) fn norm(numbers: &Storage) -> Result<f64> {
+    let partial_squares = on_device!(numbers.device(), partial_squares(numbers));
+    Ok(partial_squares.into_iter().map(f64::from).sum::<f64>().sqrt())
+}
+
 impl Optimizer {
-    pub fn new(layout: &Layout, hyperparameters: Hyperparameters) -> Self {
-        let zeros = || crate::weights::zeros(layout.trained_len());
-        Self { hyperparameters, steps: 0, means: zeros(), squares: zeros() }
+    pub fn new(layout: &Layout, device: Device, hyperparameters: Hyperparameters) -> Result<Self> {
+        let zeros = || Storage::zeros(device, layout.trained_len(), Precision::F32);
+        Ok(Self { hyperparameters, updates: 0, means: zeros()?, squares: zeros()? })
+    }
+
+    pub fn read(&self, moment: Moment, param: Param) -> Result<Cow<'_, [f32]>> {
+        [&self.means, &self.squares][moment as usize].read(param.range())
+    }
+
+    /// Sets a parameter's moment to what `write` leaves in a slice of its size.
+    pub fn fill(
+        &mut self,
+        moment: Moment,
+        param: Param,
+        write: impl FnOnce(&mut [f32]) -> Result<()>,
+    ) -> Result<()> {
+        crate::weights::fill([&mut self.means, &mut self.squares][moment as usize], None, param, write)
     }
 
     /// Moves the weights by `gradients × gradient_scale` and leaves the gradients at zero.
-    pub fn step(&mut self, weights: &mut Weights, gradients: &mut Gradients, rate: f64, gradient_scale: f64) {
+    pub fn step(
+        &mut self,
+        weights: &mut Weights,
+        gradients: &mut Gradients,
+        rate: f64,
+        gradient_scale: f64,
+    ) -> Result<()> {
         let Hyperparameters { rule, beta1, beta2, epsilon, weight_decay } = self.hyperparameters;
-        self.steps += 1;
-        let correction = |beta: f64| 1.0 - beta.powf(self.steps as f64);
+        self.updates += 1;
+        let (beta1, steps) =
+            if rule == Rule::RmsProp { (0.0, f64::INFINITY) } else { (beta1, self.updates as f64) };
+        let correction = |beta: f64| 1.0 - beta.powf(steps);
         let (coupled_decay, decoupled_decay) = match rule {
             Rule::AdamW => (0.0, weight_decay),
-            Rule::Adam => (weight_decay, 0.0),
+            Rule::Adam | Rule::RmsProp => (weight_decay, 0.0),
         };
         let update = Update {
             gradient_scale: gradient_scale as f32,
@@ -71,6 +114,10 @@ impl Optimizer {
             root_correction: correction(beta2).sqrt().recip() as f32,
             epsilon: epsilon as f32,
         };
-        cpu::update(update, &mut weights.trained, &mut gradients.flat, &mut self.means, &mut self.squares);
+        on_device!(
+            weights.device(),
+            update(update, weights, [&mut gradients.flat, &mut self.means, &mut self.squares])
+        );
+        Ok(())
     }
 }

@@ -18,7 +18,8 @@ pub fn draw(logits: &mut [f32], sharpness: f32, filter: Filter, uniform: f32) ->
     let (token, kept, mass) = if filter == Filter::NONE {
         (search_all(weights, uniform), weights.len(), softmax.total)
     } else {
-        let kept = keep(weights, softmax.total, filter);
+        let mut kept = keep(weights, softmax.total, filter);
+        kept.sort_unstable_by_key(|&(_, token)| token);
         let mass = total(&kept);
         (kept[search(kept.iter().map(|&(weight, _)| weight), uniform * mass).0].1, kept.len(), mass)
     };
@@ -95,14 +96,14 @@ fn search_all(weights: &[f32], uniform: f32) -> usize {
 
 /// The index at which the running sum passes `target`, and how far into that weight. Rounding can
 /// leave the target past the end; it then falls on the last weight that is not zero.
-fn search(weights: impl Iterator<Item = f32>, mut target: f32) -> (usize, f32) {
-    let mut found = (0, 0.0);
+fn search(weights: impl Iterator<Item = f32>, target: f32) -> (usize, f32) {
+    let (mut found, mut target) = ((0, 0.0), f64::from(target));
     for (index, weight) in weights.enumerate().filter(|&(_, weight)| weight > 0.0) {
-        found = (index, target);
-        if target < weight {
+        found = (index, target as f32);
+        if target < f64::from(weight) {
             break;
         }
-        target -= weight;
+        target -= f64::from(weight);
     }
     found
 }

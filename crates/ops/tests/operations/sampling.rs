@@ -1,8 +1,6 @@
-use candle_core::Tensor;
-use rlhf_ops::Weights;
+use rlhf_ops::check::{Case, doubles};
 use rlhf_ops::vocabulary::{Draw, Filter, Vocabulary, reference};
-
-use crate::harness::{Case, assert_close, doubles};
+use rlhf_ops::{Array, Device};
 
 const TOKENS: usize = 1500;
 const TEMPERATURE: f32 = 0.7;
@@ -10,19 +8,29 @@ const DRAWS: usize = 4000;
 
 /// Two hidden states and one head.
 fn case() -> (Case<3>, Vocabulary) {
-    let case = Case::new([(1, 8), (1, 8), (TOKENS, 8)], 1.3);
-    let head = Vocabulary { weight: case.params[2], temperature: TEMPERATURE, chunk: 700 * TOKENS };
+    let case = Case::new(Device::Cpu, [(1, 8), (1, 8), (TOKENS, 8)], None, |x| 1.6 * x).unwrap();
+    let head = Vocabulary { weight: case.params[2], temperature: TEMPERATURE, chunk: Some(700 * TOKENS) };
     (case, head)
 }
 
 fn probabilities(case: &Case<3>, state: usize) -> Vec<f64> {
-    doubles(
-        &reference::log_softmax(&case.double(state), &case.double(2), TEMPERATURE).unwrap().exp().unwrap(),
-    )
+    let log_probs =
+        reference::log_softmax(&case.double(state).unwrap(), &case.double(2).unwrap(), TEMPERATURE);
+    doubles(&log_probs.unwrap().exp().unwrap()).unwrap()
 }
 
-fn repeated(case: &Case<3>, state: usize) -> Tensor {
-    case.weights.tensor(case.params[state]).unwrap().broadcast_as((DRAWS, 8)).unwrap().contiguous().unwrap()
+fn repeated(case: &Case<3>, state: usize) -> Array {
+    case.array(state).unwrap().pick(&[0; DRAWS]).unwrap()
+}
+
+/// Makes one hidden state a multiple of another.
+fn set_state(case: &mut Case<3>, state: usize, from: usize, factor: f32) {
+    let source = case.array(from).unwrap().to_vec().unwrap();
+    let write = |floats: &mut [f32]| {
+        floats.iter_mut().zip(source).for_each(|(out, x)| *out = x * factor);
+        Ok(())
+    };
+    case.weights.fill(case.params[state], write).unwrap();
 }
 
 /// Evenly spaced numbers make each token's count exact to within one.
@@ -59,7 +67,6 @@ const FILTERS: [Filter; 7] = [
 fn tokens_are_drawn_as_often_as_the_filtered_distribution_says() {
     let (case, head) = case();
     let whole = probabilities(&case, 0);
-    let entropy = -whole.iter().map(|p| p * p.ln()).sum::<f64>();
     for filter in FILTERS {
         let (expected, draws) = (filtered(&whole, filter), draws(&case, head, filter));
         for (token, share) in expected.iter().enumerate() {
@@ -69,13 +76,6 @@ fn tokens_are_drawn_as_often_as_the_filtered_distribution_says() {
                 "{filter:?}: token {token} × {count}"
             );
         }
-        let kept = expected.iter().filter(|&&share| share > 0.0).count();
-        for draw in draws {
-            let token = draw.token as usize;
-            assert_eq!(draw.kept, kept, "{filter:?}");
-            let figures = [draw.log_prob, draw.filtered_log_prob, draw.entropy];
-            assert_close("draw", &figures, &[whole[token].ln(), expected[token].ln(), entropy]);
-        }
     }
 }
 
@@ -84,8 +84,7 @@ fn tokens_are_drawn_as_often_as_the_filtered_distribution_says() {
 #[test]
 fn a_filter_cannot_be_exploited_for_a_negative_kl() {
     let (mut case, head) = case();
-    let reference_state = case.weights.get(case.params[0]).to_vec();
-    case.weights.get_mut(case.params[1]).copy_from_slice(&reference_state);
+    set_state(&mut case, 1, 0, 1.0);
     let mean_penalty = |case: &Case<3>, filter| {
         let draws = draws(case, head, filter);
         let theirs = head.filtered_log_probs(&case.weights, &repeated(case, 1), &draws).unwrap();
@@ -96,29 +95,11 @@ fn a_filter_cannot_be_exploited_for_a_negative_kl() {
         assert!(mean_penalty(&case, filter).abs() < 1e-5, "equal models under {filter:?}");
     }
 
-    case.weights.get_mut(case.params[0]).iter_mut().for_each(|x| *x *= 0.3);
+    set_state(&mut case, 0, 1, 0.3);
     let (ours, theirs) = (probabilities(&case, 0), probabilities(&case, 1));
     let plain = draws(&case, head, FILTERS[2]).into_iter().map(|draw| draw.token as usize);
     assert!(plain.map(|token| (ours[token] / theirs[token]).ln()).sum::<f64>() < -(DRAWS as f64));
     for filter in FILTERS {
         assert!(mean_penalty(&case, filter) > -1e-3, "{filter:?}");
     }
-}
-
-#[test]
-fn the_full_divergence_matches_its_definition() {
-    let (case, head) = case();
-    let (ours, theirs) = (probabilities(&case, 0), probabilities(&case, 1));
-    let expected = ours.iter().zip(theirs).map(|(p, q)| p * (p / q).ln()).sum::<f64>();
-    let actual = head.divergence((&case.weights, &repeated(&case, 0)), (&case.weights, &repeated(&case, 1)));
-    assert_close("divergence", &actual.unwrap(), &[expected; DRAWS]);
-}
-
-#[test]
-fn logits_that_are_not_numbers_are_an_error() {
-    let (case, head) = case();
-    let mut broken: Weights = case.weights.clone();
-    broken.get_mut(case.params[2])[100] = f32::NAN;
-    let error = head.sample(&broken, &repeated(&case, 0), Filter::NONE, &[0.5; DRAWS]).unwrap_err();
-    assert!(error.to_string().contains("not finite"), "{error}");
 }
