@@ -1,23 +1,24 @@
 //! Generation: the model's own forward pass with the tape off and a key-value cache.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
-use candle_core::{Device, Tensor};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
+use rlhf_ops::cuda::Replay;
 use rlhf_ops::vocabulary::{Draw, Filter};
-use rlhf_ops::{Cache, Forest, Tape, Weights};
+use rlhf_ops::{Array, Cache, Forest, Precision, Tape, Weights};
 
-use crate::{Model, Shape};
-
-/// Prompts are generated in waves whose cache stays under this size.
-const CACHE_BYTES: usize = 1 << 30;
+use crate::{Model, Trunk};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Sampler {
+pub struct Sampler<'a> {
     pub temperature: f32,
     pub filter: Filter,
-    /// The token that finishes a response.
-    pub stop: Option<u32>,
+    /// The tokens that finish a response.
+    pub stops: &'a [u32],
+    /// Prompts are generated in waves whose cache stays under this size.
+    pub cache_bytes: usize,
 }
 
 pub struct Prompt<'a> {
@@ -29,7 +30,7 @@ pub struct Prompt<'a> {
 }
 
 pub struct Response {
-    /// Ends with the stop token if `finished`.
+    /// Ends with a stop token if `finished`.
     pub draws: Vec<Draw>,
     pub finished: bool,
     pub states: States,
@@ -38,9 +39,9 @@ pub struct Response {
 /// What generation computed that training would otherwise compute again.
 pub struct States {
     /// The final hidden state that each token was drawn from.
-    pub last: Tensor,
+    pub last: Array,
     /// [`Model::trunk`] of the prompt and of every token but the last.
-    pub trunk: Option<Tensor>,
+    pub trunk: Option<Trunk>,
 }
 
 impl Response {
@@ -57,20 +58,16 @@ struct Sequence {
     /// Rows in all passes' outputs, laid end to end.
     last_rows: Vec<u32>,
     trunk_rows: Vec<u32>,
-}
-
-impl Shape {
-    /// The memory that generation's cache takes to hold this many tokens, a wave at a time.
-    pub fn cache_bytes(self, tokens: usize) -> usize {
-        tokens.saturating_mul(self.cache_bytes_per_token()).min(CACHE_BYTES)
-    }
-
-    fn cache_bytes_per_token(self) -> usize {
-        2 * self.layers * self.width * size_of::<f32>()
-    }
+    prompt_rows: Range<usize>,
 }
 
 impl Model {
+    /// What a token takes in generation's cache.
+    pub fn cache_bytes_per_token(&self, precision: Precision) -> usize {
+        let shape = self.shape();
+        2 * shape.layers * shape.key_heads * shape.head_width * precision.bytes()
+    }
+
     /// What `keep` makes of the responses to each prompt in turn.
     pub fn generate<T>(
         &self,
@@ -79,11 +76,10 @@ impl Model {
         mut prompts: &[Prompt],
         mut keep: impl FnMut(Response) -> T,
     ) -> Result<Vec<T>> {
-        let shape = self.shape();
         for Prompt { tokens, new_tokens, .. } in prompts {
-            let (length, context) = (tokens.len(), shape.context);
+            let (length, context) = (tokens.len(), self.shape().context);
             ensure!(
-                length > 0 && *new_tokens > 0 && length + new_tokens <= context,
+                length > 0 && *new_tokens > 0 && *new_tokens <= self.room_after(length),
                 "cannot generate {new_tokens} tokens after a prompt of {length} in a context of {context}"
             );
         }
@@ -92,7 +88,7 @@ impl Model {
             let mut slots = 0;
             let fitting = prompts.iter().take_while(|prompt| {
                 slots += prompt.tokens.len() + prompt.seeds.len() * prompt.new_tokens;
-                slots * shape.cache_bytes_per_token() <= CACHE_BYTES
+                slots * self.cache_bytes_per_token(weights.device().precision()) <= sampler.cache_bytes
             });
             let (wave, rest) = prompts.split_at(fitting.count().max(1));
             responses.extend(self.generate_wave(weights, sampler, wave)?.into_iter().map(&mut keep));
@@ -109,39 +105,49 @@ impl Model {
     ) -> Result<Vec<Response>> {
         let vocabulary = self.vocabulary(sampler.temperature)?;
         let mut forest = Forest::default();
-        let (mut sequences, mut parents, mut rows) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut branches, mut rows) = (Vec::new(), Vec::new());
         for prompt in prompts {
             let root = forest.push_root(prompt.tokens);
-            for &seed in &prompt.seeds {
-                parents.push(root);
-                rows.push(forest.len() as u32 - 1);
-                sequences.push(Sequence {
-                    random: Pcg64::seed_from_u64(seed),
-                    limit: prompt.new_tokens,
-                    draws: Vec::new(),
-                    last_rows: Vec::new(),
-                    trunk_rows: forest.rows(root).map(|row| row as u32).collect(),
-                });
-            }
+            branches.extend(prompt.seeds.iter().map(|&seed| (root, seed, prompt.new_tokens)));
+            rows.resize(branches.len(), forest.len() as u32 - 1);
         }
+        let (mut input, mut rows) = self.input(&mut Tape::inference(weights), &forest, None, &rows)?;
+        let start = |&(root, seed, limit)| Sequence {
+            random: Pcg64::seed_from_u64(seed),
+            limit,
+            draws: Vec::new(),
+            last_rows: Vec::new(),
+            trunk_rows: input.forest.rows(root).map(|row| row as u32).collect(),
+            prompt_rows: forest.rows(root),
+        };
+        let mut sequences: Vec<_> = branches.iter().map(start).collect();
+        let parents: Vec<_> = branches.iter().map(|&(root, ..)| root).collect();
         let room = prompts.iter().map(|prompt| prompt.new_tokens - 1).max().unwrap_or(0);
-        let mut cache = Cache::new(self.shape().layers, &forest, &parents, room);
+        let (mut cache, mut replay) =
+            (Cache::new(self.shape().layers, &input.forest, &parents, room), Replay::default());
 
-        let (mut lasts, mut trunks) = (Vec::new(), Vec::new());
+        let (mut lasts, mut streams) = (Vec::new(), Vec::new());
         let (mut drawn, mut fed) = (0, 0);
         let mut live: Vec<usize> = (0..sequences.len()).collect();
         while !live.is_empty() {
-            let trunk = self.cached_trunk(weights, &forest, Some(&mut cache))?;
-            let mut tape = Tape::inference(weights);
-            let last = self
-                .cached_states(&mut tape, &forest, trunk.as_ref(), &rows, Some(&mut cache))?
-                .into_tensor();
-            drop(tape);
+            let mut step = || {
+                let stream = self.frozen_stream(weights, &input, Some(&mut cache))?;
+                let last = self.body_states(
+                    &mut Tape::inference(weights),
+                    &input,
+                    stream.as_ref(),
+                    &rows,
+                    Some(&mut cache),
+                )?;
+                Ok([last.into_array()].into_iter().chain(stream).collect())
+            };
+            let mut outputs: Vec<_> =
+                if lasts.is_empty() { step()? } else { replay.run(weights.device(), step)? };
             let uniforms: Vec<f32> = live.iter().map(|&index| sequences[index].random.random()).collect();
-            let draws = vocabulary.sample(weights, &last, sampler.filter, &uniforms)?;
-            lasts.push(last);
-            trunks.extend(trunk);
-            fed += forest.len() as u32;
+            let draws = vocabulary.sample(weights, &outputs[0], sampler.filter, &uniforms)?;
+            streams.extend(outputs.drain(1..));
+            lasts.extend(outputs);
+            fed += input.forest.len() as u32;
 
             let mut next = Vec::new();
             for (index, draw) in live.into_iter().zip(draws) {
@@ -149,28 +155,39 @@ impl Model {
                 sequence.draws.push(draw);
                 sequence.last_rows.push(drawn);
                 drawn += 1;
-                if Some(draw.token) != sampler.stop && sequence.draws.len() < sequence.limit {
+                if !sampler.stops.contains(&draw.token) && sequence.draws.len() < sequence.limit {
                     sequence.trunk_rows.push(fed + next.len() as u32);
                     next.push((index, draw.token));
                 }
             }
             live = next.iter().map(|&(index, _)| index).collect();
             rows = (0..live.len() as u32).collect();
-            forest = cache.advance(next);
+            input.forest = cache.advance(next);
         }
         drop(cache);
 
-        let join = |passes: Vec<Tensor>| (!passes.is_empty()).then(|| Tensor::cat(&passes, 0)).transpose();
-        let (Some(lasts), trunks) = (join(lasts)?, join(trunks)?) else { return Ok(Vec::new()) };
-        let pick = |all: &Tensor, rows: &[u32]| all.index_select(&Tensor::new(rows, &Device::Cpu)?, 0);
-        let respond = |sequence: Sequence| {
-            let states = States {
-                last: pick(&lasts, &sequence.last_rows)?,
-                trunk: trunks.as_ref().map(|trunks| pick(trunks, &sequence.trunk_rows)).transpose()?,
-            };
-            let finished = sequence.draws.last().map(|draw| draw.token) == sampler.stop;
-            Ok(Response { draws: sequence.draws, finished, states })
+        let lasts = regrouped(lasts, sequences.iter().map(|sequence| &*sequence.last_rows))?;
+        let mut streams =
+            regrouped(streams, sequences.iter().map(|sequence| &*sequence.trunk_rows))?.into_iter();
+        let respond = |(sequence, last): (Sequence, Array)| {
+            let source = input.source.as_ref().map(|source| source.array().slice(sequence.prompt_rows));
+            let states = States { last, trunk: streams.next().map(|stream| Trunk { stream, source }) };
+            let finished = sequence.draws.last().is_some_and(|draw| sampler.stops.contains(&draw.token));
+            Response { draws: sequence.draws, finished, states }
         };
-        sequences.into_iter().map(respond).collect()
+        Ok(sequences.into_iter().zip(lasts).map(respond).collect())
     }
+}
+
+/// Each group of rows of the passes' outputs laid end to end. Nothing for no passes.
+fn regrouped<'a>(passes: Vec<Array>, groups: impl Iterator<Item = &'a [u32]>) -> Result<Vec<Array>> {
+    let Some(all) = Array::concat(&passes)? else { return Ok(Vec::new()) };
+    drop(passes);
+    let groups: Vec<_> = groups.collect();
+    let (picked, mut end) = (all.pick(&groups.concat())?, 0);
+    let slice = |group: &&[u32]| {
+        end += group.len();
+        picked.slice(end - group.len()..end)
+    };
+    Ok(groups.iter().map(slice).collect())
 }

@@ -9,6 +9,7 @@ use crate::plan::{Fresh, Plan};
 
 /// The value head's tensors start with this. They belong to the run and are not saved with the model.
 pub const VALUE_HEAD_PREFIX: &str = "value_head.";
+pub const LANGUAGE_HEAD: &str = "lm_head";
 
 /// What a model is loaded for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,8 +33,29 @@ pub enum ValueHead {
 pub struct Heads {
     /// The `transformers` class that loads the saved model.
     pub architecture: &'static str,
-    pub vocabulary: Option<Param>,
+    /// The language head, and what its logits are divided by.
+    pub vocabulary: Option<(Param, f32)>,
     pub head: Option<Head>,
+}
+
+impl Heads {
+    pub fn language(
+        plan: &mut Plan,
+        architecture: &'static str,
+        (tokens, is_tied): (Param, bool),
+        value: Option<ValueHead>,
+    ) -> Self {
+        let weight = if is_tied { tokens } else { plan.table(LANGUAGE_HEAD, tokens.rows, tokens.cols) };
+        Self {
+            architecture,
+            vocabulary: Some((weight, 1.0)),
+            head: value.map(|kind| Head::value(plan, kind, tokens.cols)),
+        }
+    }
+
+    pub fn scoring(architecture: &'static str, head: Head) -> Self {
+        Self { architecture, vocabulary: None, head: Some(head) }
+    }
 }
 
 /// One or two linear layers that give a few numbers for each row.
@@ -45,7 +67,7 @@ pub struct Head {
 
 impl Head {
     /// The last layer starts at zero, so the first values do not depend on the seed.
-    pub(crate) fn value(plan: &mut Plan, kind: ValueHead, width: usize) -> Self {
+    fn value(plan: &mut Plan, kind: ValueHead, width: usize) -> Self {
         let mut layer = |name, inputs, outputs, fresh| {
             plan.new_linear(&format!("{VALUE_HEAD_PREFIX}{name}"), inputs, outputs, fresh)
         };
@@ -61,14 +83,14 @@ impl Head {
         }
     }
 
-    pub(crate) fn steps(plan: &mut Plan, width: usize) -> Self {
-        Self { hidden: None, output: plan.new_linear("classifier", width, 2, Fresh::Zero) }
+    pub(crate) fn steps(plan: &mut Plan, name: &str, width: usize) -> Self {
+        Self { hidden: None, output: plan.new_linear(name, width, 2, Fresh::Zero) }
     }
 
     pub fn forward(self, tape: &mut Tape, states: &Value) -> Result<Value> {
-        let Some((hidden, activation)) = self.hidden else { return Ok(self.output.forward(tape, states)?) };
+        let Some((hidden, activation)) = self.hidden else { return self.output.scores(tape, states) };
         let widened = hidden.forward(tape, states)?;
         let activated = activation.forward(tape, &widened)?;
-        Ok(self.output.forward(tape, &activated)?)
+        self.output.scores(tape, &activated)
     }
 }

@@ -9,9 +9,12 @@ mod generate;
 mod head;
 mod model;
 mod plan;
+mod shape;
+mod stack;
 
-pub use family::Shape;
+pub use checkpoint::{Stored, Unwritten, WEIGHTS_FILE, write_tensors};
 pub use generate::{Prompt, Response, Sampler, States};
 pub use head::{Head, Task, ValueHead};
-pub use model::Model;
+pub use model::{Model, Trunk};
 pub use plan::Trained;
+pub use shape::Shape;

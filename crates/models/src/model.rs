@@ -1,28 +1,75 @@
 //! A family with its heads, and the forward pass that all families share.
 
 use std::fs;
-use std::ops::Range;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use candle_core::Tensor;
 use rlhf_hub::Repo;
-use rlhf_ops::select::select_rows;
 use rlhf_ops::vocabulary::Vocabulary;
-use rlhf_ops::{Cache, Forest, Layout, Tape, Value, Weights};
+use rlhf_ops::{Array, Cache, Device, Forest, Layout, Precision, Tape, Value, Weights};
 use serde_json::Value as Json;
 
-use crate::family::{self, Family, Shape};
-use crate::head::{Head, Heads, Task};
+use crate::checkpoint::Stored;
+use crate::family::{self, Declared};
+use crate::head::{Head, Task};
 use crate::plan::{Plan, Trained};
+use crate::shape::Shape;
+use crate::stack::Input;
+
+const MOST_LABELS: usize = 1 << 20;
 
 pub struct Model {
     pub(crate) config: Json,
     pub(crate) task: Task,
-    pub(crate) family: Box<dyn Family>,
-    pub(crate) heads: Heads,
+    pub(crate) parts: Declared,
     pub(crate) plan: Plan,
-    /// How many layers the frozen trunk has. `None` when there is no trunk to reuse.
+    /// What it was loaded from, where a device holds its frozen weights only rounded.
+    pub(crate) origin: OnceLock<Stored>,
+    /// How many of the body's layers the frozen trunk has. `None` when there is no trunk to reuse.
     trunk_layers: Option<usize>,
+}
+
+/// What a forest becomes in a model's frozen part, which holds for as long as training lasts.
+#[derive(Clone)]
+pub struct Trunk {
+    pub(crate) stream: Array,
+    /// An encoder's output.
+    pub(crate) source: Option<Array>,
+}
+
+impl Trunk {
+    /// Its arrays, under names that begin with `name` and from which [`Self::read`] makes it again.
+    pub fn named(&self, name: &str) -> Vec<(String, Array)> {
+        let arrays = [("stream", &self.stream)]
+            .into_iter()
+            .chain(self.source.as_ref().map(|source| ("source", source)));
+        arrays
+            .map(|(part, array)| (format!("{name}:{part}:{}", array.precision().bytes()), array.clone()))
+            .collect()
+    }
+
+    /// `None` if none was stored under `name`.
+    pub fn read(stored: &Stored, name: &str, device: Device) -> Result<Option<Self>> {
+        let array = |part| {
+            for precision in [Precision::F32, Precision::Bf16] {
+                let name = format!("{name}:{part}:{}", precision.bytes());
+                if let Some(&[rows, cols]) = stored.shape(&name) {
+                    let mut floats = vec![0.0; rows * cols];
+                    stored.read(&name, &mut floats)?;
+                    return Array::restored(device, floats, cols, precision).map(Some);
+                }
+            }
+            Ok(None)
+        };
+        let source = array("source")?;
+        Ok(array("stream")?.map(|stream| Self { stream, source }))
+    }
+
+    /// The trunk of the forest that has each part's trees in turn.
+    pub fn concat(parts: &[&Self]) -> Result<Option<Self>> {
+        let source = Array::concat(parts.iter().filter_map(|part| part.source.as_ref()))?;
+        Ok(Array::concat(parts.iter().map(|part| &part.stream))?.map(|stream| Self { stream, source }))
+    }
 }
 
 impl Model {
@@ -32,26 +79,82 @@ impl Model {
             let config =
                 serde_json::from_slice(&fs::read(repo.file("config.json")?)?).context("config.json")?;
             let mut plan = Plan::new(trained);
-            let (family, heads) = family::declare(&config, task, &mut plan)?;
+            let parts = family::declare(&config, task, &mut plan)?;
             let trunk_layers = match trained {
-                Trained::Top(top) => Some(family.shape().layers - top),
+                Trained::Top(top) => Some(parts.shape.layers - top),
                 Trained::All | Trained::Nothing => None,
             };
-            anyhow::Ok(Self { config, task, family, heads, plan, trunk_layers })
+            anyhow::Ok(Self { config, task, parts, plan, origin: OnceLock::new(), trunk_layers })
         };
         describe().with_context(|| format!("cannot use the model {}", repo.name()))
     }
 
     pub fn shape(&self) -> Shape {
-        self.family.shape()
+        self.parts.shape
     }
 
     pub fn layout(&self) -> &Layout {
         &self.plan.layout
     }
 
+    /// A hash of its config and every weight, whatever order they are laid out in.
+    pub fn fingerprint(&self, weights: &Weights) -> Result<String> {
+        let mut entries: Vec<_> = self.layout().entries().iter().collect();
+        entries.sort_by_key(|entry| &entry.name);
+        let mut hash = xxhash_rust::xxh3::Xxh3Default::new();
+        hash.update(self.config.to_string().as_bytes());
+        for entry in entries {
+            hash.update(bytemuck::cast_slice(&weights.read(entry.param)?));
+        }
+        Ok(format!("{:032x}", hash.digest128()))
+    }
+
+    /// An encoder's count too.
     pub fn trained_layers(&self) -> usize {
-        self.shape().layers - self.trunk_layers.unwrap_or(0)
+        let encoder = self.parts.encoder.as_ref().map_or(0, |encoder| encoder.stack.layers.len());
+        self.trunk_layers.map_or(encoder + self.shape().layers, |frozen| self.shape().layers - frozen)
+    }
+
+    /// How many numbers a trained layer keeps for each token, besides its residual stream.
+    pub fn narrow_activations(&self) -> usize {
+        let (shape, layer) = (self.shape(), &self.parts.body.layers[0]);
+        let attention = 2 * (shape.heads + shape.key_heads) * shape.head_width + shape.width;
+        let inner = (2 + usize::from(layer.feed_forward.inner.is_gated)) * shape.inner_width;
+        attention + shape.width + inner
+    }
+
+    /// Whether a token's state is independent of the tokens after it.
+    pub fn is_causal(&self) -> bool {
+        self.parts.body.is_causal()
+    }
+
+    /// What an encoder-decoder's answers start from. Its encoder reads the prompt.
+    pub fn start_token(&self) -> Option<u32> {
+        self.parts.encoder.as_ref().map(|encoder| encoder.start_token)
+    }
+
+    /// The tokens that end a text, by generation_config.json or else by config.json.
+    pub fn end_tokens(&self, repo: &Repo) -> Result<Vec<u32>> {
+        let generation: Json = match repo.optional_file("generation_config.json")? {
+            Some(path) => {
+                serde_json::from_slice(&fs::read(&path)?).with_context(|| path.display().to_string())?
+            }
+            None => Json::Null,
+        };
+        let named = Some(&generation["eos_token_id"]).filter(|ids| !ids.is_null());
+        let named = named.unwrap_or(&self.config["eos_token_id"]);
+        let ids = named.as_array().map_or(std::slice::from_ref(named), Vec::as_slice);
+        Ok(ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect())
+    }
+
+    /// The most tokens that can follow a prompt of this length.
+    pub fn room_after(&self, prompt: usize) -> usize {
+        let context = self.shape().context;
+        if self.parts.encoder.is_some() && prompt <= context {
+            context
+        } else {
+            context.saturating_sub(prompt)
+        }
     }
 
     /// A classifier's class names, in order.
@@ -59,94 +162,102 @@ impl Model {
         labels(&self.config)
     }
 
+    /// What a classifier was trained for, if its config says.
+    pub fn problem_type(&self) -> Option<&str> {
+        self.config["problem_type"].as_str()
+    }
+
     pub fn vocabulary(&self, temperature: f32) -> Result<Vocabulary> {
-        let weight = self.heads.vocabulary.context("the model was loaded without its language head")?;
-        Ok(Vocabulary::new(weight, temperature))
+        let (weight, divisor) =
+            self.parts.heads.vocabulary.context("the model was loaded without its language head")?;
+        Ok(Vocabulary::new(weight, temperature * divisor))
     }
 
     /// The value or class head that the task asked for.
     pub fn head(&self) -> Result<Head> {
-        self.heads.head.context("the model was loaded without a value or class head")
+        self.parts.heads.head.context("the model was loaded without a value or class head")
     }
 
-    /// The output of the frozen embeddings and layers for every token, which holds for as long as
-    /// training lasts. `None` when the embeddings are trained.
-    pub fn trunk(&self, weights: &Weights, forest: &Forest) -> Result<Option<Tensor>> {
-        self.cached_trunk(weights, forest, None)
+    /// `None` when the embeddings are trained.
+    pub fn trunk(&self, weights: &Weights, forest: &Forest) -> Result<Option<Trunk>> {
+        if self.trunk_layers.is_none() {
+            return Ok(None);
+        }
+        let (input, _) = self.input(&mut Tape::inference(weights), forest, None, &[])?;
+        let stream = self.frozen_stream(weights, &input, None)?;
+        Ok(stream.map(|stream| Trunk { stream, source: input.source.map(Value::into_array) }))
     }
 
-    /// The final hidden states at `rows`, starting from the forest's [`Self::trunk`] if that is given.
-    pub fn states<'a>(
+    /// The final hidden states at `rows`, starting from the forest's [`Self::trunk`] if that is given. In an
+    /// encoder-decoder, roots are what the encoder reads, and a root's last row predicts the first token.
+    pub fn states(
         &self,
-        tape: &mut Tape<'a>,
-        forest: &'a Forest,
-        trunk: Option<&Tensor>,
-        rows: &'a [u32],
+        tape: &mut Tape,
+        forest: &Forest,
+        trunk: Option<&Trunk>,
+        rows: &[u32],
     ) -> Result<Value> {
-        self.cached_states(tape, forest, trunk, rows, None)
+        let (input, rows) = self.input(tape, forest, trunk, rows)?;
+        self.body_states(tape, &input, trunk.map(|trunk| &trunk.stream), &rows, None)
     }
 
-    pub(crate) fn cached_trunk(
+    /// What the body runs on, and its rows that stand for `rows`.
+    pub(crate) fn input(
+        &self,
+        tape: &mut Tape,
+        forest: &Forest,
+        trunk: Option<&Trunk>,
+        rows: &[u32],
+    ) -> Result<(Input, Vec<u32>)> {
+        let Some(encoder) = &self.parts.encoder else {
+            return Ok((Input { forest: forest.clone(), source: None }, rows.to_vec()));
+        };
+        let split = forest.split(encoder.start_token);
+        let source = match trunk.and_then(|trunk| trunk.source.clone()) {
+            Some(known) => Value::constant(known),
+            None => encoder.stack.forward(tape, &split.prompts)?,
+        };
+        let rows = rows.iter().map(|&row| split.answer_rows[row as usize]).collect();
+        Ok((Input { forest: split.answers, source: Some(source) }, rows))
+    }
+
+    pub(crate) fn frozen_stream(
         &self,
         weights: &Weights,
-        forest: &Forest,
+        input: &Input,
         cache: Option<&mut Cache>,
-    ) -> Result<Option<Tensor>> {
+    ) -> Result<Option<Array>> {
         let Some(layers) = self.trunk_layers else { return Ok(None) };
-        let mut tape = Tape::inference(weights);
-        let embedded = self.family.embed(&mut tape, forest)?;
-        Ok(Some(self.run_layers(&mut tape, forest, embedded, 0..layers, None, cache)?.into_tensor()))
+        let (body, mut tape) = (&self.parts.body, Tape::inference(weights));
+        let embedded = body.embeddings.forward(&mut tape, &input.forest)?;
+        Ok(Some(body.run(&mut tape, input, embedded, 0..layers, None, cache)?.into_array()))
     }
 
-    pub(crate) fn cached_states<'a>(
+    pub(crate) fn body_states(
         &self,
-        tape: &mut Tape<'a>,
-        forest: &'a Forest,
-        trunk: Option<&Tensor>,
-        rows: &'a [u32],
+        tape: &mut Tape,
+        input: &Input,
+        frozen_stream: Option<&Array>,
+        rows: &[u32],
         cache: Option<&mut Cache>,
     ) -> Result<Value> {
-        let (input, first) = match trunk.zip(self.trunk_layers) {
-            Some((trunk, layers)) => (Value::constant(trunk.clone()), layers),
-            None => (self.family.embed(tape, forest)?, 0),
+        let body = &self.parts.body;
+        let (stream, first) = match frozen_stream.zip(self.trunk_layers) {
+            Some((stream, layers)) => (Value::constant(stream.clone()), layers),
+            None => (body.embeddings.forward(tape, &input.forest)?, 0),
         };
-        let layers = first..self.shape().layers;
-        let states = match layers.is_empty() {
-            true => select_rows(tape, &input, rows)?,
-            false => self.run_layers(tape, forest, input, layers, Some(rows), cache)?,
-        };
-        self.family.finish(tape, states)
-    }
-
-    /// With `rows`, the last layer finishes only those.
-    fn run_layers<'a>(
-        &self,
-        tape: &mut Tape<'a>,
-        forest: &'a Forest,
-        mut stream: Value,
-        layers: Range<usize>,
-        rows: Option<&'a [u32]>,
-        mut cache: Option<&mut Cache>,
-    ) -> Result<Value> {
-        for layer in layers.clone() {
-            let cache = cache.as_mut().map(|cache| cache.layer(layer));
-            let mut attended = self.family.attend(layer, tape, &stream, forest, cache)?;
-            if let Some(rows) = rows
-                && layer + 1 == layers.end
-            {
-                stream = select_rows(tape, &stream, rows)?;
-                attended = select_rows(tape, &attended, rows)?;
-            }
-            stream = self.family.update(layer, tape, &stream, &attended)?;
-        }
-        Ok(stream)
+        let rows = Some(rows).filter(|rows| !rows.iter().copied().eq(0..input.forest.len() as u32));
+        let states = body.run(tape, input, stream, first..body.layers.len(), rows, cache)?;
+        body.finish(tape, states)
     }
 }
 
 /// `transformers` leaves `id2label` out when it has its default of two numbered classes.
 pub(crate) fn labels(config: &Json) -> Vec<String> {
     let names = &config["id2label"];
+    let stated = config["num_labels"].as_u64().map(|count| count as usize);
+    let count = names.as_object().map(|names| names.len()).or(stated).unwrap_or(2);
     let name =
         |index: usize| names[index.to_string()].as_str().map_or(format!("LABEL_{index}"), String::from);
-    (0..names.as_object().map_or(2, |names| names.len().max(1))).map(name).collect()
+    (0..count.clamp(1, MOST_LABELS)).map(name).collect()
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use rlhf_ops::linear::{Linear, Stored};
-use rlhf_ops::norm::LayerNorm;
+use rlhf_ops::norm::Norm;
 use rlhf_ops::{Layout, Param};
 
 /// Which weights learn.
@@ -26,6 +26,10 @@ pub struct Plan {
     pub layout: Layout,
     /// The only parameters that a checkpoint may lack.
     pub fresh: Vec<(Param, Fresh)>,
+    /// A tensor's name, and another that checkpoints have for it. Where one has both, they must be equal.
+    pub aliases: Vec<(String, String)>,
+    /// Tensors that a checkpoint may have only if they are zero.
+    pub zeros: Vec<&'static str>,
     trained: Trained,
     /// Whether the parameters now being declared learn.
     learning: bool,
@@ -34,7 +38,14 @@ pub struct Plan {
 impl Plan {
     /// Starts at the embeddings.
     pub fn new(trained: Trained) -> Self {
-        Self { layout: Layout::default(), fresh: Vec::new(), trained, learning: trained == Trained::All }
+        Self {
+            layout: Layout::default(),
+            fresh: Vec::new(),
+            aliases: Vec::new(),
+            zeros: Vec::new(),
+            trained,
+            learning: trained == Trained::All,
+        }
     }
 
     /// Declares `count` layers from the bottom up. What is declared afterwards lies above them.
@@ -60,40 +71,83 @@ impl Plan {
         Ok(layers)
     }
 
+    /// An encoder's layers. Those of an encoder that feeds a decoder learn only when the embeddings do.
+    pub fn stack_layers<T>(
+        &mut self,
+        count: usize,
+        is_body: bool,
+        mut declare: impl FnMut(&mut Self, usize) -> T,
+    ) -> Result<Vec<T>> {
+        ensure!((1..=1024).contains(&count), "its encoder has {count} layers; the limit is 1 to 1,024");
+        if is_body {
+            self.layers(count, declare)
+        } else {
+            Ok((0..count).map(|index| declare(self, index)).collect())
+        }
+    }
+
     /// A `weight` with no bias.
     pub fn table(&mut self, name: &str, rows: usize, width: usize) -> Param {
         self.layout.add(format!("{name}.weight"), &[rows, width], self.learning)
     }
 
-    pub fn layer_norm(&mut self, name: &str, width: usize, epsilon: f32) -> LayerNorm {
-        let mut vector = |part| self.layout.add(format!("{name}.{part}"), &[width], self.learning);
-        LayerNorm { scale: vector("weight"), shift: vector("bias"), epsilon }
+    /// A table that checkpoints may store under any of the names that share it.
+    pub fn shared_table<'a>(
+        &mut self,
+        name: &str,
+        others: impl IntoIterator<Item = &'a str>,
+        rows: usize,
+        width: usize,
+    ) -> Param {
+        self.aliases
+            .extend(others.into_iter().map(|other| (format!("{name}.weight"), format!("{other}.weight"))));
+        self.table(name, rows, width)
     }
 
-    pub fn linear(&mut self, name: &str, stored: Stored, inputs: usize, outputs: usize) -> Linear {
-        let weight = match stored {
-            Stored::InOut => self.table(name, inputs, outputs),
-            Stored::OutIn => self.table(name, outputs, inputs),
-        };
-        Linear {
-            weight,
-            bias: Some(self.layout.add(format!("{name}.bias"), &[outputs], self.learning)),
-            stored,
+    fn vector(&mut self, name: &str, part: &str, width: usize) -> Param {
+        self.layout.add(format!("{name}.{part}"), &[width], self.learning)
+    }
+
+    pub fn rms_norm(&mut self, name: &str, width: usize, epsilon: f32) -> Norm {
+        Norm { scale: self.vector(name, "weight", width), shift: None, epsilon }
+    }
+
+    pub fn layer_norm(&mut self, name: &str, width: usize, epsilon: f32) -> Norm {
+        Norm {
+            scale: self.vector(name, "weight", width),
+            shift: Some(self.vector(name, "bias", width)),
+            epsilon,
         }
     }
 
-    /// Several `[out, in]` layers on one input, run as one whose outputs lie side by side.
-    pub fn stacked_linear(&mut self, names: &[String], inputs: usize, outputs: usize) -> Linear {
-        let mut stack = |part, shape: &[usize]| {
-            self.layout.add_stacked(names.iter().map(|name| format!("{name}.{part}")), shape, self.learning)
+    /// GPT-2's kind of linear layer.
+    pub fn conv1d(&mut self, name: &str, inputs: usize, outputs: usize) -> Linear {
+        let weight = self.table(name, inputs, outputs);
+        Linear { weight, bias: Some(self.vector(name, "bias", outputs)), stored: Stored::InOut }
+    }
+
+    pub fn linear(&mut self, name: &str, inputs: usize, outputs: usize, has_bias: bool) -> Linear {
+        self.stacked_linear(&[(name.into(), outputs)], inputs, has_bias)
+    }
+
+    /// Several layers on one input, each with its name and outputs, run as one whose outputs lie side by side.
+    pub fn stacked_linear(&mut self, layers: &[(String, usize)], inputs: usize, has_bias: bool) -> Linear {
+        let mut stack = |part, inputs: &[usize]| {
+            let tensors = layers
+                .iter()
+                .map(|(name, outputs)| (format!("{name}.{part}"), [&[*outputs], inputs].concat()));
+            self.layout.add_stacked(tensors, self.learning)
         };
-        let weight = stack("weight", &[outputs, inputs]);
-        Linear { weight, bias: Some(stack("bias", &[outputs])), stored: Stored::OutIn }
+        Linear {
+            weight: stack("weight", &[inputs]),
+            bias: has_bias.then(|| stack("bias", &[])),
+            stored: Stored::OutIn,
+        }
     }
 
     /// A layer of a head that the checkpoint need not have.
     pub fn new_linear(&mut self, name: &str, inputs: usize, outputs: usize, fresh: Fresh) -> Linear {
-        let linear = self.linear(name, Stored::OutIn, inputs, outputs);
+        let linear = self.linear(name, inputs, outputs, true);
         self.fresh.extend([linear.weight].into_iter().chain(linear.bias).map(|param| (param, fresh)));
         linear
     }

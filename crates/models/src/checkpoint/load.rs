@@ -1,103 +1,139 @@
-//! Reads a checkpoint straight into the flat buffers. Mapping the file would count it twice in memory.
+//! Fills a model's weights from a checkpoint.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::Path;
+use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Device, Tensor};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use rlhf_hub::Repo;
-use rlhf_ops::{Entry, Weights};
-use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
+use rlhf_ops::{Device, Entry, Weights};
 
-use super::WEIGHTS_FILE;
+use super::stored::Stored;
 use crate::Model;
+use crate::head::LANGUAGE_HEAD;
 use crate::plan::Fresh;
 
-struct Safetensors {
-    file: File,
-    metadata: Metadata,
-    data_start: u64,
-}
-
-impl Safetensors {
-    fn open(path: &Path) -> Result<Self> {
-        let mut file = File::open(path)?;
-        let mut prefix = [0; 8];
-        file.read_exact(&mut prefix).context("it is too short to be a safetensors file")?;
-        let header_len = u64::from_le_bytes(prefix);
-        let header = std::io::BufReader::new((&file).take(header_len));
-        let metadata: Metadata =
-            serde_json::from_reader(header).context("it is not a whole safetensors file")?;
-        let data_start = header_len.saturating_add(8);
-        let (expected, found) =
-            (data_start.saturating_add(metadata.data_len() as u64), file.metadata()?.len());
-        ensure!(found >= expected, "it is cut off: it has {found} of {expected} bytes");
-        Ok(Self { file, metadata, data_start })
-    }
-
-    fn read(&self, info: &TensorInfo, out: &mut [f32]) -> Result<()> {
-        let (start, end) = info.data_offsets;
-        let mut file = &self.file;
-        file.seek(SeekFrom::Start(self.data_start + start as u64))?;
-        let dtype = match info.dtype {
-            Dtype::F32 => return Ok(file.read_exact(bytemuck::cast_slice_mut(out))?),
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
-            other => bail!("it holds {other:?}; weights must be F32, F16 or BF16"),
-        };
-        let mut bytes = vec![0; end - start];
-        file.read_exact(&mut bytes)?;
-        let narrow = Tensor::from_raw_buffer(&bytes, dtype, &[out.len()], &Device::Cpu)?;
-        out.copy_from_slice(&narrow.to_dtype(DType::F32)?.to_vec1()?);
-        Ok(())
-    }
-}
+/// Tensors in the layers of published checkpoints that no model reads: GPT-2's mask, and a leftover of T5's.
+const UNUSED: [&str; 2] = [".attn.bias", ".EncDecAttention.relative_attention_bias.weight"];
 
 enum Origin<'a> {
-    Stored(&'a TensorInfo),
+    Stored(&'a str),
     Fresh(Fresh),
 }
 
 impl Model {
     /// Reads the weights. `seed` draws those of a new head.
-    pub fn load(&self, repo: &Repo, seed: u64) -> Result<Weights> {
-        let path = repo.file(WEIGHTS_FILE)?;
-        self.read(&path, seed).with_context(|| format!("cannot load {}", path.display()))
+    pub fn load(&self, repo: &Repo, device: Device, seed: u64) -> Result<Weights> {
+        self.read(repo, device, seed).with_context(|| format!("cannot load {}", repo.name()))
     }
 
-    fn read(&self, path: &Path, seed: u64) -> Result<Weights> {
-        let stored = Safetensors::open(path)?;
+    /// Whether loading leaves no head to start afresh.
+    pub fn has_every_weight(&self, repo: &Repo) -> Result<bool> {
+        let stored = Stored::open(repo)?;
+        Ok(self.layout().entries().iter().all(|entry| !self.stored_names(&entry.name, &stored).is_empty()))
+    }
+
+    fn read(&self, repo: &Repo, device: Device, seed: u64) -> Result<Weights> {
+        let stored = Stored::open(repo)?;
         let entries = self.layout().entries();
         // Every shape is checked before a config with wrong sizes can allocate.
         let origins: Vec<_> =
             entries.iter().map(|entry| self.origin(entry, &stored)).collect::<Result<_>>()?;
-        let mut weights = Weights::zeros(self.layout());
+        self.check_unread(&stored)?;
+        self.check_layers(&stored)?;
+        let mut weights = Weights::zeros(self.layout(), device)?;
         let mut random = Pcg64::seed_from_u64(seed);
         for (entry, origin) in entries.iter().zip(origins) {
-            let floats = weights.get_mut(entry.param);
-            match origin {
-                Origin::Stored(info) => stored.read(info, floats).with_context(|| entry.name.clone())?,
-                Origin::Fresh(Fresh::Zero) => {}
-                Origin::Fresh(Fresh::Uniform(bound)) => {
-                    floats.fill_with(|| random.random_range(-bound..bound))
+            weights.fill(entry.param, |floats| {
+                match origin {
+                    Origin::Stored(name) => stored.read(name, floats)?,
+                    Origin::Fresh(Fresh::Zero) => floats.fill(0.0),
+                    Origin::Fresh(Fresh::Uniform(bound)) => {
+                        floats.fill_with(|| random.random_range(-bound..bound))
+                    }
                 }
-            }
+                Ok(())
+            })?;
+        }
+        if entries.iter().any(|entry| !weights.is_exact(entry.param)) {
+            self.origin.get_or_init(|| stored);
         }
         Ok(weights)
     }
 
-    fn origin<'a>(&self, entry: &Entry, stored: &'a Safetensors) -> Result<Origin<'a>> {
+    /// The names that a checkpoint has a parameter under, its own first.
+    fn stored_names<'a>(&'a self, name: &'a String, stored: &Stored) -> Vec<&'a str> {
+        let aliases = self.plan.aliases.iter().filter(|(own, _)| own == name).map(|(_, other)| other);
+        let names = [name].into_iter().chain(aliases);
+        let names = names.flat_map(|name| [Some(&**name), name.strip_prefix(&self.parts.prefix)]).flatten();
+        let mut names: Vec<_> = names.filter(|name| stored.shape(name).is_some()).collect();
+        names.dedup();
+        names
+    }
+
+    fn origin<'a>(&'a self, entry: &'a Entry, stored: &Stored) -> Result<Origin<'a>> {
         let Entry { name, shape, param } = entry;
-        let mut names = [name.as_str()].into_iter().chain(name.strip_prefix(self.family.prefix()));
-        if let Some(info) = names.find_map(|name| stored.metadata.info(name)) {
-            ensure!(info.shape == *shape, "{name} has the shape {:?}, where {shape:?} is needed", info.shape);
-            return Ok(Origin::Stored(info));
+        if let Some(&key) = self.stored_names(name, stored).first() {
+            let found = stored.shape(key).unwrap_or_default();
+            ensure!(found == shape, "{name} has the shape {found:?}, where {shape:?} is needed");
+            return Ok(Origin::Stored(key));
         }
         let fresh = self.plan.fresh.iter().find(|(fresh, _)| fresh == param);
         Ok(Origin::Fresh(fresh.with_context(|| format!("it has no weight named {name}"))?.1))
     }
+
+    /// A parameter as the checkpoint has it.
+    pub(super) fn original(&self, entry: &Entry, stored: &Stored) -> Result<Vec<f32>> {
+        let Origin::Stored(name) = self.origin(entry, stored)? else { bail!("{} is new", entry.name) };
+        whole(stored, name)
+    }
+
+    /// Fails if a tensor that is not read would have changed the model.
+    fn check_unread(&self, stored: &Stored) -> Result<()> {
+        for name in self.plan.zeros.iter().filter(|name| stored.shape(name).is_some()) {
+            let is_zero = whole(stored, name)?.iter().all(|&x| x == 0.0);
+            ensure!(is_zero, "a {name} that is not zero is not implemented");
+        }
+        for entry in self.layout().entries() {
+            let names = self.stored_names(&entry.name, stored);
+            let [read, twins @ ..] = &*names else { continue };
+            for twin in twins {
+                let bits = |name| anyhow::Ok(whole(stored, name)?.into_iter().map(f32::to_bits));
+                let advice =
+                    if twin.starts_with(LANGUAGE_HEAD) { "; set tie_word_embeddings to false" } else { "" };
+                ensure!(
+                    stored.shape(twin) == stored.shape(read) && bits(twin)?.eq(bits(read)?),
+                    "the model ties {twin} to {read}, but they differ{advice}"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if a stack that is read has a layer, or a weight in one, that the config leaves out.
+    fn check_layers(&self, stored: &Stored) -> Result<()> {
+        let entries = self.layout().entries().iter();
+        let read: HashSet<_> = entries.flat_map(|entry| self.stored_names(&entry.name, stored)).collect();
+        let stacks: HashSet<_> = read.iter().filter_map(|name| stack_of(name)).collect();
+        let left_out = stored.names().filter(|name| {
+            let is_weight = name.ends_with(".weight") || name.ends_with(".bias");
+            let is_in_stack = stack_of(name).is_some_and(|stack| stacks.contains(stack));
+            is_weight && is_in_stack && !read.contains(name) && !UNUSED.iter().any(|end| name.ends_with(end))
+        });
+        left_out
+            .min()
+            .map_or(Ok(()), |name| bail!("it has a weight {name}, for which its config.json has no place"))
+    }
+}
+
+/// A name up to its layer's number.
+fn stack_of(name: &str) -> Option<&str> {
+    let dot = name.as_bytes().array_windows().position(|&[a, b]| a == b'.' && b.is_ascii_digit())?;
+    Some(&name[..dot])
+}
+
+fn whole(stored: &Stored, name: &str) -> Result<Vec<f32>> {
+    let mut floats = vec![0.0; stored.shape(name).map_or(0, |shape| shape.iter().product())];
+    stored.read(name, &mut floats)?;
+    Ok(floats)
 }

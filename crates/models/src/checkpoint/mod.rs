@@ -2,5 +2,10 @@
 
 mod load;
 mod save;
+mod stored;
+mod write;
 
-const WEIGHTS_FILE: &str = "model.safetensors";
+pub use stored::Stored;
+pub use write::{Unwritten, write_tensors};
+
+pub const WEIGHTS_FILE: &str = "model.safetensors";

@@ -1,84 +1,83 @@
-//! One file per model family, listed in [`FAMILIES`].
+//! One file per model family, listed in [`FAMILIES`]. Each reads its config and declares its parameters.
 
-mod distilbert;
+mod bart;
+mod bert;
 mod gpt2;
+mod llama;
+mod t5;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_ops::activation::Activation;
-use rlhf_ops::{Forest, LayerCache, Tape, Value};
+use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
 use crate::head::{Heads, Task};
 use crate::plan::Plan;
+use crate::shape::Shape;
+use crate::stack::Stack;
 
-type Declare = fn(&Json, Task, &mut Plan) -> Result<(Box<dyn Family>, Heads)>;
+type Declare = fn(&Json, Task, &mut Plan) -> Result<Declared>;
 
 /// By `model_type` in config.json.
-const FAMILIES: &[(&str, Declare)] = &[("distilbert", distilbert::declare), ("gpt2", gpt2::declare)];
+const FAMILIES: &[(&str, Declare)] = &[
+    ("bart", bart::declare),
+    ("bert", bert::declare),
+    ("distilbert", bert::declare),
+    ("gpt2", gpt2::declare),
+    ("llama", llama::declare),
+    ("mistral", llama::declare),
+    ("qwen2", llama::declare),
+    ("qwen3", llama::declare),
+    ("roberta", bert::declare),
+    ("t5", t5::declare),
+];
 
-/// A model's sizes.
-#[derive(Clone, Copy, Debug)]
-pub struct Shape {
-    pub layers: usize,
-    pub width: usize,
-    pub heads: usize,
-    /// The width inside a layer's feed-forward part.
-    pub inner_width: usize,
-    pub vocabulary: usize,
-    /// The longest sequence, in tokens.
-    pub context: usize,
-}
-
-impl Shape {
-    fn checked(self) -> Result<Self> {
-        let Self { layers, width, heads, inner_width, vocabulary, context } = self;
-        ensure!((1..=1024).contains(&layers), "it gives {layers} layers; the limit is 1 to 1,024");
-        let sizes = [width, heads, inner_width, vocabulary, context];
-        ensure!(
-            sizes.iter().all(|size| (1..=1 << 24).contains(size)),
-            "a size is 0 or over 16 million: {self:?}"
-        );
-        ensure!(width % heads == 0, "a width of {width} does not divide among {heads} heads");
-        Ok(self)
-    }
-}
-
-/// A layer is split after attention, the only operation that needs other rows, so that the last layer
-/// can finish just the rows that are scored.
-pub trait Family: Send + Sync {
-    fn shape(&self) -> Shape;
-
+pub struct Declared {
+    pub shape: Shape,
+    /// What the heads sit on.
+    pub body: Stack,
+    pub encoder: Option<Encoder>,
+    pub heads: Heads,
     /// What the names of the body's tensors start with, unless it was saved without a head.
-    fn prefix(&self) -> &'static str;
-
-    fn embed<'a>(&self, tape: &mut Tape<'a>, forest: &'a Forest) -> Result<Value>;
-
-    /// A layer up to attention's output.
-    fn attend<'a>(
-        &self,
-        layer: usize,
-        tape: &mut Tape<'a>,
-        input: &Value,
-        forest: &'a Forest,
-        cache: Option<&mut LayerCache>,
-    ) -> Result<Value>;
-
-    /// The rest of that layer.
-    fn update(&self, layer: usize, tape: &mut Tape, input: &Value, attended: &Value) -> Result<Value>;
-
-    /// Whatever follows the last layer.
-    fn finish(&self, _tape: &mut Tape, states: Value) -> Result<Value> {
-        Ok(states)
-    }
+    pub prefix: String,
 }
 
-pub fn declare(config: &Json, task: Task, plan: &mut Plan) -> Result<(Box<dyn Family>, Heads)> {
-    let model_type = config["model_type"].as_str().context("config.json has no model_type")?;
+pub struct Encoder {
+    pub stack: Stack,
+    /// The decoder's first input.
+    pub start_token: u32,
+}
+
+pub fn declare(config: &Json, task: Task, plan: &mut Plan) -> Result<Declared> {
+    let model_type = model_type(config)?;
     let Some((_, declare)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
         let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
         bail!("its model_type is `{model_type}`, and the supported ones are {}", known.join(", "));
     };
-    declare(config, task, plan)
+    refuse(config, &["quantization_config", "per_layer_config", "pruned_heads"])?;
+    let parts = declare(config, task, plan)?;
+    // `transformers` lets this override the mask of every attention in a model.
+    let is_causal = &config["is_causal"];
+    ensure!(
+        is_causal.is_null() || (parts.encoder.is_none() && *is_causal == parts.body.is_causal()),
+        "an is_causal of {is_causal} is not implemented for {model_type}"
+    );
+    Ok(parts)
+}
+
+/// Each pair is another name that `transformers` takes for a setting and prefers, and the setting's own.
+fn settings<T: DeserializeOwned>(config: &Json, synonyms: &[(&str, &str)]) -> Result<T> {
+    let mut config = config.clone();
+    for (other, own) in synonyms {
+        if let Some(value) = config.get(other).cloned() {
+            config[own] = value;
+        }
+    }
+    serde_json::from_value(config).context("config.json")
+}
+
+fn model_type(config: &Json) -> Result<&str> {
+    config["model_type"].as_str().context("config.json has no model_type")
 }
 
 /// By its name in `transformers`.
@@ -87,6 +86,27 @@ fn activation(name: &str) -> Result<Activation> {
         "gelu" => Activation::Gelu,
         "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Activation::GeluTanh,
         "relu" => Activation::Relu,
+        "silu" | "swish" => Activation::Silu,
         _ => bail!("the activation `{name}` is not implemented"),
     })
+}
+
+/// Fails if the config turns on any of these options.
+fn refuse(config: &Json, options: &[&str]) -> Result<()> {
+    match options.iter().find(|&option| is_on(&config[option])) {
+        Some(option) => bail!("{option} is not implemented"),
+        None => Ok(()),
+    }
+}
+
+fn is_on(option: &Json) -> bool {
+    match option {
+        Json::Null | Json::Bool(false) => false,
+        Json::Object(entries) => !entries.is_empty(),
+        _ => true,
+    }
+}
+
+fn no_classifier<T>(family: &str) -> Result<T> {
+    bail!("{family} cannot be a text classifier here; use a BERT, DistilBERT or RoBERTa one")
 }
