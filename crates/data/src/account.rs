@@ -2,43 +2,83 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rlhf_format::{Counts, shell_word};
+use rlhf_format::Counts;
 
 use crate::destination::Destination;
+use crate::layout::Layout;
 use crate::recipe::Outcome;
 
 const UNKNOWN: &str = "answer needs the unknown token";
-const MOST_CHARACTERS_NAMED: usize = 20;
+const MOST_NAMED: usize = 20;
 
+/// Of one source, or of all.
 #[derive(Default)]
 pub struct Account {
     pub counts: Counts,
     /// Held-out rows whose prompt is also trained on.
     pub overlap: u64,
+    /// Columns of an input's first row that played no part.
+    pub unused: BTreeSet<String>,
+    layouts: BTreeMap<Layout, u64>,
     unknown_characters: BTreeSet<char>,
+    /// Of the first row that was skipped for each reason.
+    errors: BTreeMap<String, String>,
     notes: BTreeMap<&'static str, u64>,
 }
 
+impl Outcome {
+    /// Why the row is not kept.
+    pub fn reason(&self) -> Option<&'static str> {
+        match self {
+            Outcome::Kept(_) => None,
+            Outcome::Dropped(reason) | Outcome::Skipped { reason, .. } => Some(reason),
+            Outcome::Unknown(_) => Some(UNKNOWN),
+        }
+    }
+}
+
 impl Account {
-    /// `None` is a row that `--where` rejected.
-    pub fn count(&mut self, outcome: Option<Outcome>) {
+    pub fn count(&mut self, outcome: Outcome) {
         self.counts.read += 1;
-        let (tally, reason) = match outcome {
-            None => (&mut self.counts.dropped, "rejected by --where"),
-            Some(Outcome::Dropped(reason)) => (&mut self.counts.dropped, reason),
-            Some(Outcome::Unknown(characters)) => {
-                self.unknown_characters.extend(characters);
-                (&mut self.counts.dropped, UNKNOWN)
+        if let Some(reason) = outcome.reason() {
+            self.drop(reason, 1);
+        }
+        match outcome {
+            Outcome::Dropped(_) => {}
+            Outcome::Unknown(characters) => self.unknown_characters.extend(characters),
+            Outcome::Skipped { reason, error } => _ = self.errors.entry(reason.into()).or_insert(error),
+            Outcome::Kept(kept) => {
+                add(&mut self.notes, kept.notes.into_iter().filter(|&(_, count)| count > 0));
+                add(&mut self.layouts, kept.layout.map(|layout| (layout, 1)));
+                add(&mut self.counts.shortened, kept.shortened.map(|flag| (flag.into(), 1)));
             }
-            Some(Outcome::Kept(kept)) => {
-                if let Some((note, count)) = kept.noted {
-                    *self.notes.entry(note).or_default() += count;
-                }
-                let Some(flag) = kept.shortened else { return };
-                (&mut self.counts.shortened, flag)
-            }
-        };
-        *tally.entry(reason.into()).or_default() += 1;
+        }
+    }
+
+    pub fn drop(&mut self, reason: &str, rows: u64) {
+        add(&mut self.counts.dropped, (rows > 0).then(|| (reason.into(), rows)));
+    }
+
+    pub fn total<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut all = Self::default();
+        for Self { counts, unused, layouts, unknown_characters, errors, notes, .. } in parts {
+            all.counts.read += counts.read;
+            all.counts.written += counts.written;
+            all.counts.held_out += counts.held_out;
+            all.counts.repeated += counts.repeated;
+            add(&mut all.counts.dropped, counts.dropped.clone());
+            add(&mut all.counts.shortened, counts.shortened.clone());
+            add(&mut all.layouts, layouts.clone());
+            add(&mut all.notes, notes.clone());
+            all.unused.extend(unused.iter().cloned());
+            all.unknown_characters.extend(unknown_characters);
+            all.errors = errors.clone().into_iter().chain(all.errors).collect();
+        }
+        all
+    }
+
+    pub fn has_note(&self, note: &str) -> bool {
+        self.notes.contains_key(note)
     }
 
     /// Why there is no row to write.
@@ -49,9 +89,13 @@ impl Account {
     }
 
     pub fn lines(&self, destination: &Destination) -> Vec<String> {
-        let Counts { read, written, held_out, shortened, .. } = &self.counts;
-        let path = destination.path.display().to_string();
-        let mut entries = vec![(*read, "rows read".into()), (*written, format!("written to {path}"))];
+        let Counts { read, written, held_out, shortened, repeated, .. } = &self.counts;
+        let mut entries = vec![
+            (*read, "rows read".into()),
+            (*written, format!("written to {}", destination.path.display())),
+        ];
+        entries
+            .extend((*repeated > 0).then(|| (*repeated, "of those are copies, for a weight over 1".into())));
         entries.push(match held_out {
             0 => (0, "held out".into()),
             _ => (*held_out, format!("held out in {}", destination.sibling.display())),
@@ -65,21 +109,30 @@ impl Account {
         entries.extend(self.notes.iter().map(|(note, count)| (*count, note.to_string())));
 
         let width = entries.iter().map(|(count, _)| count.to_string().len()).max().unwrap_or(0);
-        let lines = entries.iter().map(|(count, what)| format!("{count:>width$} {what}"));
-        lines.chain([format!("next: rlhf-train --data {}", shell_word(&path))]).collect()
+        let mut lines: Vec<_> =
+            entries.iter().map(|(count, what)| format!("{count:>width$} {what}")).collect();
+        lines.extend(self.layouts.iter().map(|(layout, rows)| match self.layouts.len() {
+            1 => format!("layout: {layout}"),
+            _ => format!("layout of {rows} rows: {layout}"),
+        }));
+        let unused = Vec::from_iter(self.unused.iter().take(MOST_NAMED).map(String::as_str));
+        lines.extend((!unused.is_empty()).then(|| format!("columns not used: {}", unused.join(", "))));
+        lines
     }
 
     fn dropped(&self) -> impl Iterator<Item = (u64, String)> {
         self.counts.dropped.iter().map(|(reason, &count)| {
-            let named = self.unknown_characters.iter().take(MOST_CHARACTERS_NAMED).map(|c| format!(" {c}"));
-            (
-                count,
-                if reason == UNKNOWN {
-                    format!("{reason}, for{}", String::from_iter(named))
-                } else {
-                    reason.clone()
-                },
-            )
+            let named = self.unknown_characters.iter().take(MOST_NAMED).map(|c| format!(" {c}"));
+            let told = match self.errors.get(reason) {
+                Some(error) => format!("{reason}; the first is {error}"),
+                None if reason == UNKNOWN => format!("{reason}, for{}", String::from_iter(named)),
+                None => reason.clone(),
+            };
+            (count, told)
         })
     }
+}
+
+fn add<K: Ord>(counts: &mut BTreeMap<K, u64>, more: impl IntoIterator<Item = (K, u64)>) {
+    more.into_iter().for_each(|(key, count)| *counts.entry(key).or_default() += count);
 }

@@ -6,18 +6,22 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow};
 use indicatif::{ProgressBar, ProgressStyle};
-use rlhf_source::{Chunk, Input, Selection};
+use rlhf_source::{Chunk, Input, Selection, Visit};
 
 use crate::account::Account;
+use crate::dropped::{DroppedRows, Origin};
+use crate::encode::Inexpressible;
 use crate::in_order::InOrder;
-use crate::recipe::{Outcome, Recipe, Setup};
+use crate::recipe::{Kept, Outcome, Recipe, Setup};
+use crate::sources::Source;
 use crate::spool::Spool;
 
 /// Chunks read ahead, which is about what can be read while a tokenizer loads.
 const READ_AHEAD: usize = 32;
 
-/// Inputs being read on a thread of their own.
+/// An input being read on a thread of its own.
 pub struct Reading {
+    name: String,
     chunks: Receiver<Chunk>,
     reader: JoinHandle<Result<()>>,
     selection: Arc<Selection>,
@@ -25,60 +29,12 @@ pub struct Reading {
 }
 
 impl Reading {
-    pub fn start(inputs: Vec<Input>, selection: Arc<Selection>, limit: Option<u64>) -> Self {
+    pub fn start(input: Input, source: &Source) -> Self {
         let (sender, chunks) = sync_channel(READ_AHEAD);
-        let stored_bytes = inputs.iter().map(Input::stored_bytes).sum();
-        let columns = selection.clone();
-        let reader = thread::spawn(move || {
-            inputs
-                .iter()
-                .try_for_each(|input| input.read(&columns, limit, |chunk| sender.send(chunk).is_ok()))
-        });
-        Self { chunks, reader, selection, stored_bytes }
-    }
-
-    /// Converts rows into `spool` until it has `most` of them.
-    pub fn convert(
-        self,
-        (recipe, setup): (&impl Recipe, &Setup),
-        most: u64,
-        spool: &mut Spool,
-        account: &mut Account,
-    ) -> Result<()> {
-        let bar = self.bar();
-        let mut finish = recipe.finisher(setup);
-        let mut take = |outcomes: Result<Vec<Option<Outcome>>>| {
-            for mut outcome in outcomes? {
-                if let Some(Outcome::Kept(kept)) = &mut outcome {
-                    finish(kept)?;
-                    spool.push(kept).context("cannot write a temporary file beside --out")?;
-                }
-                account.count(outcome);
-                if spool.keys.len() as u64 == most {
-                    return Ok(false);
-                }
-            }
-            bar.set_message(account.counts.read.to_string());
-            anyhow::Ok(true)
-        };
-        let selection = &self.selection;
-        rayon::in_place_scope(|scope| {
-            let mut jobs = InOrder::new(scope);
-            for chunk in self.chunks {
-                bar.inc(chunk.stored_bytes);
-                let job = move || chunk.visit(selection, |record| recipe.convert(record, setup));
-                if jobs.push(job).map(&mut take).transpose()? == Some(false) {
-                    return Ok(());
-                }
-            }
-            while let Some(outcomes) = jobs.pop() {
-                if !take(outcomes)? {
-                    return Ok(());
-                }
-            }
-            // Joined only here, so that an early end need not wait for standard input to close.
-            self.reader.join().map_err(|_| anyhow!("reading stopped unexpectedly"))?
-        })
+        let (name, stored_bytes) = (input.name().to_owned(), input.stored_bytes());
+        let (selection, limit) = (source.selection.clone(), source.limit);
+        let reader = thread::spawn(move || input.read(&selection, limit, |chunk| sender.send(chunk).is_ok()));
+        Self { name, chunks, reader, selection: source.selection.clone(), stored_bytes }
     }
 
     fn bar(&self) -> ProgressBar {
@@ -87,5 +43,146 @@ impl Reading {
             None => (ProgressBar::no_length(), "{spinner} {msg} rows, {bytes}"),
         };
         bar.with_style(ProgressStyle::with_template(template).expect("the templates are valid"))
+    }
+}
+
+/// The part of the work that runs on any thread.
+pub struct Converter<'a, R> {
+    pub recipe: &'a R,
+    pub setup: &'a Setup,
+    pub skips_malformed: bool,
+    pub lists_dropped: bool,
+}
+
+struct Converted {
+    outcome: Outcome,
+    origin: Option<Box<Origin>>,
+    /// Filled in for a chunk's first row.
+    unused: Vec<String>,
+}
+
+impl<R: Recipe> Converter<'_, R> {
+    fn chunk(&self, chunk: &Chunk, selection: &Selection) -> Result<Vec<Converted>> {
+        chunk.visit(selection, |row, visit| {
+            let (record, converted) = match visit {
+                Visit::Row(record) => (Some(record), self.recipe.convert(record, self.setup)),
+                Visit::Rejected(record) => (Some(record), Ok(Outcome::Dropped("rejected by --where"))),
+                Visit::Malformed(error) => (None, Err(error)),
+            };
+            let outcome = match converted.with_context(|| chunk.place(row)) {
+                Ok(outcome) => outcome,
+                Err(error) if self.skips_malformed => {
+                    let reason =
+                        if error.is::<Inexpressible>() { "beyond the chat template" } else { "malformed" };
+                    Outcome::Skipped { reason, error: format!("{error:#}") }
+                }
+                Err(error) => {
+                    return Err(anyhow!(
+                        "{error:#}\nTo leave out such rows and count them, add --skip-malformed."
+                    ));
+                }
+            };
+            let has_layout = matches!(&outcome, Outcome::Kept(Kept { layout: Some(_), .. }));
+            let unused =
+                record.filter(|_| has_layout && row == 0).into_iter().flat_map(|record| record.unused());
+            let origin = || {
+                Box::new(Origin {
+                    place: chunk.place(row),
+                    row: record.map(|record| record.to_json()).unwrap_or_default(),
+                })
+            };
+            Ok(Converted {
+                outcome,
+                origin: self.lists_dropped.then(origin),
+                unused: unused.map(String::from).collect(),
+            })
+        })
+    }
+
+    /// Makes a collector for the rows of one split, which takes at most `most`.
+    pub fn collector(&self, spool: Spool, most: u64, is_held_out: bool) -> Collector<'_> {
+        let (mut finish, mut judge) = (self.recipe.finisher(self.setup), self.setup.sieve.judge(is_held_out));
+        Collector { spool, most, finish: Box::new(move |kept| finish(kept).map(|()| judge(kept))) }
+    }
+
+    /// Converts an input's rows until they end or the collector is full.
+    pub fn convert(
+        &self,
+        reading: Reading,
+        collector: &mut Collector,
+        account: &mut Account,
+        mut dropped: Option<&mut DroppedRows>,
+    ) -> Result<()> {
+        let (bar, selection) = (reading.bar(), &reading.selection);
+        let mut take = |rows: Result<Vec<Converted>>| {
+            for row in rows? {
+                if collector.is_full() {
+                    return Ok(false);
+                }
+                collector.take(row, account, dropped.as_deref_mut())?;
+            }
+            bar.set_message(account.counts.read.to_string());
+            anyhow::Ok(!collector.is_full())
+        };
+        let is_whole = rayon::in_place_scope(|scope| {
+            let mut jobs = InOrder::new(scope);
+            for chunk in reading.chunks {
+                bar.inc(chunk.stored_bytes);
+                if jobs.push(move || self.chunk(&chunk, selection)).map(&mut take).transpose()? == Some(false)
+                {
+                    return Ok(false);
+                }
+            }
+            while let Some(rows) = jobs.pop() {
+                if !take(rows)? {
+                    return Ok(false);
+                }
+            }
+            anyhow::Ok(true)
+        })?;
+        // An early end need not wait for standard input to close.
+        if is_whole {
+            reading.reader.join().map_err(|_| anyhow!("reading {} stopped unexpectedly", reading.name))??;
+        }
+        self.recipe.end_input().context(reading.name)
+    }
+}
+
+/// Completes a kept row, and may give a reason to drop it after all.
+type Finish<'a> = Box<dyn FnMut(&mut Kept) -> Result<Option<&'static str>> + 'a>;
+
+/// The part of the work that takes the rows in order.
+pub struct Collector<'a> {
+    pub spool: Spool,
+    most: u64,
+    finish: Finish<'a>,
+}
+
+impl Collector<'_> {
+    pub fn is_full(&self) -> bool {
+        self.spool.keys.len() as u64 >= self.most
+    }
+
+    fn take(
+        &mut self,
+        row: Converted,
+        account: &mut Account,
+        dropped: Option<&mut DroppedRows>,
+    ) -> Result<()> {
+        let Converted { mut outcome, origin, unused } = row;
+        account.unused.extend(unused);
+        if let Outcome::Kept(kept) = &mut outcome {
+            match (self.finish)(kept)? {
+                Some(reason) => outcome = Outcome::Dropped(reason),
+                None => self.spool.push(kept).context("cannot write a temporary file beside --out")?,
+            }
+        }
+        if let (Some(dropped), Some(reason), Some(origin)) = (dropped, outcome.reason(), origin) {
+            let error =
+                if let Outcome::Skipped { error, .. } = &outcome { Some(error.as_str()) } else { None };
+            dropped.push(reason, error, &origin)?;
+        }
+        account.count(outcome);
+        Ok(())
     }
 }

@@ -40,13 +40,22 @@ impl Destination {
     }
 }
 
-fn check_one(path: &Path, split: Split, inputs: &[&PathBuf], force: bool) -> Result<Option<String>> {
+/// Fails unless `path`, which `flag` names, can be a file to write. Says whether there is one already.
+pub fn check_is_no_input(path: &Path, flag: &str, inputs: &[&PathBuf], force: bool) -> Result<bool> {
     let name = path.display();
-    ensure!(!path.is_dir() && !name.to_string().ends_with('/'), "{name} is a folder; --out names a file");
-    let Ok(target) = path.canonicalize() else { return Ok(None) };
-    ensure!(target.is_file(), "{name} is not an ordinary file; choose another --out");
+    ensure!(!path.is_dir() && !name.to_string().ends_with('/'), "{name} is a folder; {flag} names a file");
+    let Ok(target) = path.canonicalize() else { return Ok(false) };
+    ensure!(target.is_file(), "{name} is not an ordinary file; choose another {flag}");
     let is_input = inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == target));
-    ensure!(force || !is_input, "{name} is an input; choose another --out, or add --force to overwrite it");
+    ensure!(force || !is_input, "{name} is an input; choose another {flag}, or add --force to overwrite it");
+    Ok(true)
+}
+
+fn check_one(path: &Path, split: Split, inputs: &[&PathBuf], force: bool) -> Result<Option<String>> {
+    if !check_is_no_input(path, "--out", inputs, force)? {
+        return Ok(None);
+    }
+    let name = path.display();
     let file = PreparedFile::open(path).ok().filter(PreparedFile::is_untouched);
     match file.as_ref().and_then(|file| Some((file.rows(), file.manifest()?))) {
         Some((rows, manifest)) if force || manifest.split == split => {

@@ -1,75 +1,179 @@
 //! One command from start to end, for any recipe.
 
-use std::sync::Arc;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use rlhf_format::{self as format, FORMAT_VERSION, Manifest, Split, UsageError, note, say};
+use anyhow::{Context, Result, anyhow, ensure};
+use rlhf_format::{self as format, FORMAT_VERSION, Kind, Manifest, Split, note, say, shell_word};
 use rlhf_hub::{Repo, Unreachable};
-use rlhf_source::{Input, Selection, Wanted, hub_input, locate};
+use rlhf_source::{Input, Wanted, locate};
 use rlhf_text::Tokenizer;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::account::Account;
 use crate::cli::Common;
-use crate::convert::Reading;
+use crate::convert::{Converter, Reading};
+use crate::deal::deal;
 use crate::destination::Destination;
-use crate::recipe::{Recipe, Setup};
-use crate::split::{HeldOut, Rule};
+use crate::dropped::DroppedRows;
+use crate::recipe::{Plan, Recipe, Setup};
+use crate::sieve::{Benchmark, Sieve};
+use crate::sources::{Source, sources};
+use crate::split::HeldOut;
 use crate::spool::Spool;
 use crate::write::write;
 
 const DEFAULT_MAX_LENGTH: usize = 2048;
 
-pub fn prepare<R: Recipe>(options: R::Options, common: &Common) -> Result<()> {
+/// A source that has been converted.
+struct Part {
+    name: String,
+    weight: f64,
+    /// Where its rows end in the spool.
+    end: usize,
+    account: Account,
+}
+
+pub fn prepare<R: Recipe>(options: &R::Options, common: &Common) -> Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(common.threads.map_or(0, usize::from)).build_global()?;
-    let selection = Arc::new(selection::<R>(common)?);
-    let is_default = common.input.is_empty() && !common.sample;
-    let (inputs, eval_inputs) =
-        inputs::<R>(common, is_default).map_err(|error| with_offline_forms::<R>(error, is_default))?;
-    let paths: Vec<_> = inputs.iter().chain(&eval_inputs).flat_map(Input::paths).collect();
+    let mut plan = R::plan(options);
+    if !common.eval_input.is_empty() {
+        // A folder's test split may be what `--eval-input` holds out.
+        plan.splits = &plan.splits[..1];
+    }
+    let is_default = R::DATASET.is_some() && common.reads_own_dataset();
+    let (mut sources, eval_source) =
+        sources::<R>(&plan, common).map_err(|error| with_offline_forms::<R>(error, is_default))?;
+    let benchmarks: Vec<_> =
+        common.decontaminate.iter().map(|name| locate(name, None, Wanted::HeldOut)).collect::<Result<_>>()?;
+    let inputs = sources.iter().chain(&eval_source).flat_map(|source| &source.inputs).chain(&benchmarks);
+    let template = plan.chat.and_then(|chat| chat.chat_template.as_ref());
+    let paths: Vec<&PathBuf> = inputs.flat_map(Input::paths).chain(&common.mix).chain(template).collect();
     let destination = Destination::check(&common.out, &paths, common.force)?;
-    let source = inputs.iter().map(Input::name).collect::<Vec<_>>().join(", ");
-    let has_eval_inputs = !eval_inputs.is_empty();
-    let start = |inputs| Reading::start(inputs, selection.clone(), common.limit.map(u64::from));
-    let reading = start(inputs);
+    let dropped =
+        common.dropped.as_ref().map(|path| DroppedRows::create(path, &paths, &destination, common.force));
+    let mut dropped = dropped.transpose()?;
+    // Reading starts now, so that it overlaps the loading of the tokenizer.
+    let first_input = sources[0].inputs.remove(0);
+    let mut started = Some(Reading::start(first_input, &sources[0]));
 
-    let repo = Repo::model(&common.model)?;
-    let setup = setup(&repo, common)?;
-    let described = describe(&options, common)?;
+    let setup = setup(common, &benchmarks, R::MODEL)?;
     let recipe = R::new(options, &setup)?;
+    let converter = Converter {
+        recipe: &recipe,
+        setup: &setup,
+        skips_malformed: common.skip_malformed,
+        lists_dropped: dropped.is_some(),
+    };
     let folder = destination.make_folder()?;
-    let mut account = Account::default();
-    let mut convert = |reading: Reading, most, what: &str| {
-        let mut spool =
-            Spool::new(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
-        reading
-            .convert((&recipe, &setup), most, &mut spool, &mut account)
-            .map_err(|error| with_offline_forms::<R>(error, false))?;
-        if account.counts.read > 0 {
-            selection.check_filter_columns()?;
+    let mut convert = |sources: Vec<Source>, most, is_held_out| {
+        let spool = Spool::new(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
+        let (mut collector, mut parts) = (converter.collector(spool, most, is_held_out), Vec::new());
+        for mut source in sources {
+            let (mut account, inputs) = (Account::default(), std::mem::take(&mut source.inputs));
+            let mut readings = started
+                .take()
+                .into_iter()
+                .chain(inputs.into_iter().map(|input| Reading::start(input, &source)));
+            while !collector.is_full()
+                && let Some(reading) = readings.next()
+            {
+                converter
+                    .convert(reading, &mut collector, &mut account, dropped.as_mut())
+                    .map_err(|error| with_offline_forms::<R>(error, false))?;
+            }
+            drop(readings);
+            if account.counts.read > 0 {
+                source.selection.check_named_columns().context(source.name.clone())?;
+            }
+            parts.push(Part {
+                name: source.name,
+                weight: source.weight,
+                end: collector.spool.keys.len(),
+                account,
+            });
         }
-        ensure!(!spool.keys.is_empty(), "no rows are left of {what}: {}", account.explain_emptiness());
-        Ok(spool)
+        anyhow::Ok((collector.spool, parts))
     };
-    let spool = convert(reading, u64::MAX, &source)?;
-    let (held_out, eval_spool) = if has_eval_inputs {
-        let by_rule = if let Rule::TestSplit(count) = R::HELD_OUT { count } else { u64::MAX };
-        let eval_spool =
-            convert(start(eval_inputs), common.eval_rows.unwrap_or(by_rule), "the held-out input")?;
-        (HeldOut::From(spool.keys.len()), Some(eval_spool))
-    } else {
-        (HeldOut::choose(R::HELD_OUT, common.eval_rows, &spool.keys)?, None)
-    };
+    let (spool, mut parts) = convert(sources, u64::MAX, false)?;
+    let most = common.eval_rows.unwrap_or(plan.held_out.most_of_input());
+    let (eval_spool, mut eval_parts) =
+        eval_source.map(|source| convert(vec![source], most, true)).transpose()?.unzip();
+    dropped.map_or(Ok(()), DroppedRows::publish)?;
+    let source = Vec::from_iter(parts.iter().map(|part| part.name.as_str())).join(", ");
+    let accounts = |parts: &[Part]| Account::total(parts.iter().map(|part| &part.account));
+    ensure!(!spool.keys.is_empty(), "no rows are left of {source}: {}", accounts(&parts).explain_emptiness());
+    for Part { end, account, .. } in eval_parts.iter_mut().flatten() {
+        ensure!(*end > 0, "no rows are left of the held-out input: {}", account.explain_emptiness());
+        account.counts.held_out = *end as u64;
+    }
 
+    let held_out = match eval_spool {
+        Some(_) => HeldOut::From(spool.keys.len()),
+        None => HeldOut::choose(plan.held_out, common.eval_rows, &spool.keys)?,
+    };
+    let copies = deal(
+        &spool.keys,
+        &held_out,
+        parts.iter_mut().map(|part| (part.end, part.weight, &mut part.account)),
+        common.seed,
+    );
+    parts.extend(eval_parts.into_iter().flatten());
+    let mut account = accounts(&parts);
+    ensure!(account.counts.written > 0, "no rows are left of {source}: {}", account.explain_emptiness());
+    parts.retain(|_| common.mix.is_some());
+
+    let recipe_record = format::Recipe { name: R::NAME.into(), options: describe(options, &plan, common)? };
+    let mut manifest = manifest(R::KIND, recipe_record, source, &setup, &account, &parts);
+    if let Some(encoder) = recipe.encoder() {
+        let (template, end) = encoder.template_and_end(|note| account.has_note(note), &setup)?;
+        (manifest.chat_template, manifest.special_ids.end_of_turn) = (template, Some(end));
+    }
+    let flags = R::training_flags(spool.has_targets);
+    let (training, sibling) = write(spool, &copies, eval_spool, manifest, &destination, &mut account)?;
+    destination.publish(training, sibling)?;
+    report(&destination, &account, &parts);
+    let path = shell_word(&destination.path.display().to_string());
+    say(&if R::KIND == Kind::Sft {
+        format!("next: rlhf-data inspect {path} --row 1")
+    } else {
+        format!("next: rlhf-train --data {path}{flags}")
+    });
+    Ok(())
+}
+
+fn report(destination: &Destination, account: &Account, parts: &[Part]) {
+    if let Some(held) = &destination.replaces {
+        note(&format!("replaced {}, which held {held}", destination.path.display()));
+    }
+    for part in parts {
+        say(&format!("{}:", part.name));
+        part.account.lines(destination).iter().for_each(|line| say(&format!("  {line}")));
+    }
+    account.lines(destination).iter().for_each(|line| say(line));
+}
+
+fn manifest(
+    kind: Kind,
+    recipe: format::Recipe,
+    source: String,
+    setup: &Setup,
+    account: &Account,
+    parts: &[Part],
+) -> Manifest {
     let special = setup.tokenizer.special();
-    let manifest = Manifest {
+    let part = |part: &Part| format::Source {
+        name: part.name.clone(),
+        weight: part.weight,
+        counts: part.account.counts.clone(),
+    };
+    Manifest {
         format_version: FORMAT_VERSION,
-        kind: R::KIND,
+        kind,
         split: Split::Train,
         id: String::new(),
-        recipe: format::Recipe { name: R::NAME.into(), options: described },
+        recipe,
         source,
-        model: repo.name().into(),
+        model: setup.repo.name().into(),
         vocabulary: setup.tokenizer.fingerprint(),
         special_ids: format::SpecialIds {
             bos: special.bos,
@@ -81,49 +185,16 @@ pub fn prepare<R: Recipe>(options: R::Options, common: &Common) -> Result<()> {
         longest_row: 0,
         longest_row_index: 0,
         largest_id: 0,
-        counts: Default::default(),
+        counts: account.counts.clone(),
         cut_rows: Vec::new(),
-    };
-    let (training, sibling) = write(spool, &held_out, eval_spool, manifest, &destination, &mut account)?;
-    destination.publish(training, sibling)?;
-    if let Some(held) = &destination.replaces {
-        note(&format!("replaced {}, which held {held}", destination.path.display()));
+        chat_template: None,
+        json_columns: Vec::new(),
+        sources: parts.iter().map(part).collect(),
     }
-    account.lines(&destination).iter().for_each(|line| say(line));
-    Ok(())
-}
-
-fn selection<R: Recipe>(common: &Common) -> Result<Selection> {
-    if let Some((role, _)) = common.column.iter().find(|(role, _)| !R::ROLES.contains(&role.as_str())) {
-        bail!(UsageError(format!("--column {role}: the roles of {} are {}", R::NAME, R::ROLES.join(", "))));
-    }
-    let column = |&role: &&'static str| {
-        let named = common.column.iter().rfind(|(named, _)| named == role);
-        (role, named.map_or(role, |(_, name)| name).to_owned())
-    };
-    Selection::new(R::ROLES.iter().map(column).collect(), common.condition.as_deref())
-}
-
-/// The inputs to train on, and those to hold out.
-fn inputs<R: Recipe>(common: &Common, is_default: bool) -> Result<(Vec<Input>, Vec<Input>)> {
-    let all =
-        |names: &[String], split| names.iter().map(|name| locate(name, split)).collect::<Result<Vec<_>>>();
-    let own_dataset = [hub_input(R::DATASET)];
-    let inputs = match common.sample {
-        true => vec![Input::text("the built-in sample", R::sample())],
-        false => all(if is_default { &own_dataset } else { &common.input }, Wanted::Split(&common.split))?,
-    };
-    let has_test_split = is_default && matches!(R::HELD_OUT, Rule::TestSplit(_)) && common.split != "test";
-    let eval_names: &[String] = match common.eval_rows {
-        Some(0) => &[],
-        _ if common.eval_input.is_empty() && has_test_split => &own_dataset,
-        _ => &common.eval_input,
-    };
-    Ok((inputs, all(eval_names, Wanted::HeldOut)?))
 }
 
 fn with_offline_forms<R: Recipe>(error: anyhow::Error, is_default_dataset: bool) -> anyhow::Error {
-    if !is_default_dataset && !error.is::<Unreachable>() {
+    if !error.is::<Unreachable>() && (!is_default_dataset || error.is::<format::UsageError>()) {
         return error;
     }
     let command = R::COMMAND;
@@ -132,19 +203,24 @@ fn with_offline_forms<R: Recipe>(error: anyhow::Error, is_default_dataset: bool)
     )
 }
 
-fn setup(repo: &Repo, common: &Common) -> Result<Setup> {
-    let tokenizer = Tokenizer::load(repo)?;
+fn setup(common: &Common, benchmarks: &[Input], default_model: &str) -> Result<Setup> {
+    let repo = Repo::model(common.model.as_deref().unwrap_or(default_model))?;
+    let tokenizer = Tokenizer::load(&repo)?;
     let context = tokenizer.model_context().unwrap_or(usize::MAX);
     let max_length = common.max_length.map_or(DEFAULT_MAX_LENGTH.min(context), usize::from);
     if max_length > context {
         note(&format!("--max-length {max_length} is over this model's context of {context} tokens"));
     }
-    Ok(Setup { tokenizer, max_length, seed: common.seed })
+    let benchmark =
+        (!benchmarks.is_empty()).then(|| Benchmark::read(benchmarks, common.decontaminate_column.as_deref()));
+    let sieve = Sieve { dedup: common.dedup, benchmark: benchmark.transpose()? };
+    Ok(Setup { repo, tokenizer, max_length, seed: common.seed, sieve })
 }
 
 /// The options that were given or have a default.
-fn describe(options: &impl serde::Serialize, common: &Common) -> Result<Map<String, Value>> {
-    let parts = [serde_json::to_value(options)?, serde_json::to_value(common)?];
+fn describe(options: &impl serde::Serialize, plan: &Plan, common: &Common) -> Result<Map<String, Value>> {
+    let split = json!({ "split": common.split.clone().unwrap_or_else(|| plan.splits.join("+")) });
+    let parts = [serde_json::to_value(options)?, split, serde_json::to_value(common)?];
     let members = parts.iter().filter_map(Value::as_object).flatten();
     let given =
         members.filter(|(_, value)| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty()));

@@ -10,10 +10,24 @@ use rlhf_format::note;
 pub enum Rule {
     /// The first so many rows of the test split or of `--eval-input`; without either, the last so many.
     TestSplit(u64),
+    /// Likewise, of a recipe that trains on the test split too.
+    Last(u64),
+    /// What follows the first 80% of the rows, rounded down.
+    LastFifth,
     /// So many, chosen by their prompts' hashes.
     Seeded(u64),
     /// Likewise: 2% of the rows, up to 1,000.
     Share,
+}
+
+impl Rule {
+    /// The most rows that it takes from a held-out input.
+    pub fn most_of_input(self) -> u64 {
+        match self {
+            Rule::TestSplit(count) | Rule::Last(count) => count,
+            Rule::LastFifth | Rule::Seeded(_) | Rule::Share => u64::MAX,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -28,13 +42,14 @@ impl HeldOut {
     pub fn choose(rule: Rule, asked: Option<u64>, keys: &[u64]) -> Result<Self> {
         let rows = keys.len() as u64;
         let by_rule = match rule {
-            Rule::TestSplit(count) | Rule::Seeded(count) => count,
-            Rule::Share => rows.div_ceil(50).min(1000),
+            Rule::TestSplit(count) | Rule::Last(count) | Rule::Seeded(count) => count.min(rows / 5),
+            Rule::LastFifth => rows - (rows * 4 / 5).max(1),
+            Rule::Share => rows.div_ceil(50).min(1000).min(rows / 5),
         };
-        let count = asked.unwrap_or(by_rule.min(rows / 5));
+        let count = asked.unwrap_or(by_rule);
         ensure!(count < rows, "--eval-rows {count} leaves nothing to train on: only {rows} rows were kept");
         Ok(match rule {
-            Rule::TestSplit(_) => Self::From((rows - count) as usize),
+            Rule::TestSplit(_) | Rule::Last(_) | Rule::LastFifth => Self::From((rows - count) as usize),
             Rule::Seeded(_) | Rule::Share => Self::Keys(smallest_keys(keys, count)),
         })
     }

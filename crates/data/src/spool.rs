@@ -5,7 +5,7 @@ use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
 use bytemuck::Pod;
-use rlhf_format::{Kind, LabelledRow, PreferenceRow, PromptRow, Row};
+use rlhf_format::{CellType, Kind, LabelledRow, PreferenceRow, PromptRow, Row};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::recipe::Kept;
@@ -21,12 +21,22 @@ pub struct Spool {
     pub keys: Vec<u64>,
     /// The rows that lost labels, ascending.
     pub cut_rows: Vec<u64>,
+    pub has_targets: bool,
+    /// The other columns of prompt rows, in the order in which they first appear.
+    pub others: Vec<(String, CellType)>,
 }
 
 impl Spool {
     pub fn new(folder: &Path) -> io::Result<Self> {
         let file = BufWriter::with_capacity(BUFFER_BYTES, tempfile::tempfile_in(folder)?);
-        Ok(Self { file, hash: Xxh3Default::new(), keys: Vec::new(), cut_rows: Vec::new() })
+        Ok(Self {
+            file,
+            hash: Xxh3Default::new(),
+            keys: Vec::new(),
+            cut_rows: Vec::new(),
+            has_targets: false,
+            others: Vec::new(),
+        })
     }
 
     pub fn push(&mut self, kept: &Kept) -> io::Result<()> {
@@ -34,8 +44,15 @@ impl Spool {
         self.keys.push(kept.key);
         match &kept.row {
             Row::Prompt(row) => {
+                self.has_targets |= row.target.is_some();
                 self.put(&row.prompt_ids)?;
-                [&row.prompt, &row.target].into_iter().try_for_each(|text| match text {
+                row.other_columns
+                    .iter()
+                    .for_each(|(name, value)| widen(&mut self.others, name, CellType::of(value)));
+                let others = (!row.other_columns.is_empty())
+                    .then(|| serde_json::to_string(&row.other_columns))
+                    .transpose()?;
+                [&row.prompt, &row.target, &others].into_iter().try_for_each(|text| match text {
                     Some(text) => self.put(text.as_bytes()),
                     None => self.write(&NO_TEXT.to_ne_bytes()),
                 })
@@ -68,6 +85,14 @@ impl Spool {
     }
 }
 
+/// Makes the column `name` hold `cells` too.
+pub fn widen(columns: &mut Vec<(String, CellType)>, name: &str, cells: CellType) {
+    match columns.iter_mut().find(|(other, _)| other == name) {
+        Some((_, known)) => *known = known.with(cells),
+        None => columns.push((name.into(), cells)),
+    }
+}
+
 struct Reader(BufReader<File>);
 
 impl Reader {
@@ -77,6 +102,11 @@ impl Reader {
                 prompt_ids: self.list()?,
                 prompt: self.text()?,
                 target: self.text()?,
+                other_columns: self
+                    .text()?
+                    .map(|json| serde_json::from_str(&json))
+                    .transpose()?
+                    .unwrap_or_default(),
             }),
             Kind::Preference => Row::Preference(PreferenceRow {
                 prompt_ids: self.list()?,

@@ -3,8 +3,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use arrow::array::{Array, AsArray, RecordBatch, downcast_integer_array};
 use arrow::datatypes::{ArrowNativeType, DataType, Schema};
+use serde_json::{Map, Value};
 
-use crate::{IGNORE, Kind, LabelledRow, PreferenceRow, PromptRow, Row, type_name};
+use crate::{IGNORE, Kind, LabelledRow, PreferenceRow, PromptRow, Row, cell, type_name};
 
 const MASK: &str = "attention_mask";
 
@@ -35,13 +36,14 @@ pub(crate) fn columns(schema: &Schema, kind: Kind) -> Result<Vec<usize>> {
 }
 
 /// One row of a batch whose columns passed [`columns`].
-pub(crate) fn row(batch: &RecordBatch, index: usize, kind: Kind) -> Result<Row> {
+pub(crate) fn row(batch: &RecordBatch, index: usize, kind: Kind, json_columns: &[String]) -> Result<Row> {
     let cells = Cells { batch, index };
     Ok(match kind {
         Kind::Prompts => Row::Prompt(PromptRow {
             prompt: cells.text("prompt"),
             prompt_ids: cells.ids("prompt_ids")?,
             target: cells.text("target"),
+            other_columns: cells.others(kind, json_columns)?,
         }),
         Kind::Preference => Row::Preference(PreferenceRow {
             prompt_ids: cells.ids("prompt_ids")?,
@@ -67,6 +69,20 @@ impl Cells<'_> {
     fn text(&self, name: &str) -> Option<String> {
         let column = self.batch.column_by_name(name)?.as_string_opt::<i32>()?;
         column.is_valid(self.index).then(|| column.value(self.index).to_owned())
+    }
+
+    fn others(&self, kind: Kind, json_columns: &[String]) -> Result<Map<String, Value>> {
+        let names = self.batch.schema_ref().fields().iter().map(|field| field.name());
+        let others = names.zip(self.batch.columns()).filter(|(name, _)| !kind.knows(name));
+        others
+            .map(|(name, column)| {
+                let value = cell::json(column, self.index).and_then(|value| match value {
+                    Value::String(text) if json_columns.contains(name) => Ok(serde_json::from_str(&text)?),
+                    value => Ok(value),
+                });
+                Ok((name.clone(), value.with_context(|| format!("cannot read `{name}`"))?))
+            })
+            .collect()
     }
 
     fn integers(&self, name: &str) -> Result<Vec<i64>> {

@@ -35,6 +35,11 @@ impl Kind {
         })
     }
 
+    /// Whether a column is one of those that [`Self::schema`] or the reader gives a meaning.
+    pub(crate) fn knows(self, column: &str) -> bool {
+        self.required_columns().contains(&column) || self.optional_columns().contains(&column)
+    }
+
     /// The columns that a file from any writer must have.
     pub(crate) fn required_columns(self) -> &'static [&'static str] {
         match self {

@@ -6,6 +6,7 @@
 //!
 //! How both programs print and end ([`say`], [`note`], [`exit_code`]) lives here too.
 
+mod cell;
 mod decode;
 mod kind;
 mod manifest;
@@ -16,10 +17,13 @@ mod shuffle;
 mod terminal;
 mod writer;
 
+pub use cell::CellType;
 pub use kind::Kind;
-pub use manifest::{Counts, FORMAT_VERSION, Manifest, Recipe, SpecialIds, Split};
+pub use manifest::{Counts, FORMAT_VERSION, Manifest, Recipe, Source, SpecialIds, Split};
 pub use parquet_file::{ParquetFile, type_name};
 pub use prepared::{Order, PreparedFile, held_out_path};
 pub use row::{IGNORE, LabelledRow, PreferenceRow, PromptRow, Row, Survey};
-pub use terminal::{UsageError, exit_code, note, printable, say, shell_word};
+pub use terminal::{
+    UsageError, exit_code, json_for_terminal, note, print, printable, say, shell_word, unescaped,
+};
 pub use writer::{Encoder, FinishedFile, RowGroup, Writer, folder_of};

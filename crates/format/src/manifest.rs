@@ -44,6 +44,24 @@ pub struct Manifest {
     /// In a held-out stepwise file, the rows (from 0, ascending) that lost labels to a length limit.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cut_rows: Vec<u64>,
+    /// The chat template that made the rows, which the saved model keeps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chat_template: Option<String>,
+    /// The text columns whose values are JSON, because no one type holds them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub json_columns: Vec<String>,
+    /// The parts of a mix, in the order in which their rows stand in each file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<Source>,
+}
+
+/// One part of a mix.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Source {
+    pub name: String,
+    /// How often each of its training rows is written, on average.
+    pub weight: f64,
+    pub counts: Counts,
 }
 
 /// Which of the two sibling files this is.
@@ -72,7 +90,8 @@ pub struct SpecialIds {
     pub end_of_turn: Option<u32>,
 }
 
-/// What became of the input's rows, over both files: `read` is `written`, `held_out` and all `dropped`.
+/// What became of the input's rows, over both files: `read` and `repeated` add up to `written`,
+/// `held_out` and all `dropped`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Counts {
     pub read: u64,
@@ -83,6 +102,9 @@ pub struct Counts {
     pub dropped: BTreeMap<String, u64>,
     /// Rows kept but cut, by reason.
     pub shortened: BTreeMap<String, u64>,
+    /// The further copies that a weight over 1 made.
+    #[serde(default)]
+    pub repeated: u64,
 }
 
 impl Manifest {

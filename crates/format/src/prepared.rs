@@ -36,6 +36,7 @@ pub struct PreparedFile {
     kinds: Vec<Kind>,
     /// The first row of each row group, then the number of rows.
     group_starts: Arc<[u64]>,
+    reads_other_columns: bool,
 }
 
 /// Where the held-out rows of `path` go: `out.parquet` gives `out.eval.parquet`.
@@ -70,7 +71,12 @@ impl PreparedFile {
         };
         decode::columns(parquet.schema(), kinds[0])?;
         let (manifest, group_starts) = (manifest.map(Arc::new), group_starts.into());
-        Ok(Self { path: path.into(), parquet, manifest, kinds, group_starts })
+        Ok(Self { path: path.into(), parquet, manifest, kinds, group_starts, reads_other_columns: false })
+    }
+
+    /// The same file, whose prompt rows also hold the columns that their kind does not name.
+    pub fn with_other_columns(&self) -> Self {
+        Self { reads_other_columns: true, ..self.clone() }
     }
 
     pub fn path(&self) -> &Path {
@@ -133,6 +139,11 @@ impl PreparedFile {
         Ok(rows)
     }
 
+    /// Some consecutive rows, counted from 0.
+    pub fn stretch(&self, kind: Kind, rows: Range<u64>) -> Result<impl Iterator<Item = Result<Row>> + use<>> {
+        self.read(kind, self.stretches(rows))
+    }
+
     /// Whether `rlhf-data` wrote it. A tool that edits the rows may copy the manifest along, but it
     /// signs the file with its own name.
     pub fn is_untouched(&self) -> bool {
@@ -175,10 +186,12 @@ impl PreparedFile {
     }
 
     pub(crate) fn read(&self, kind: Kind, stretches: Vec<Stretch>) -> Result<Rows> {
+        let schema = self.parquet.schema();
+        let needed = decode::columns(schema, kind)?;
         Ok(Rows {
             file: self.clone(),
             kind,
-            columns: decode::columns(self.parquet.schema(), kind)?,
+            columns: if self.reads_other_columns { (0..schema.fields().len()).collect() } else { needed },
             batch_rows: (BATCH_VALUES / self.values_per_row()).clamp(1, 1024) as usize,
             stretches: stretches.into_iter(),
             rows: 0..0,
@@ -239,7 +252,9 @@ impl Rows {
             if let Some(batch) = &self.batch {
                 if self.next_in_batch < batch.num_rows() {
                     self.next_in_batch += 1;
-                    return decode::row(batch, self.next_in_batch - 1, self.kind);
+                    let json_columns =
+                        self.file.manifest().map_or(&[][..], |manifest| &manifest.json_columns);
+                    return decode::row(batch, self.next_in_batch - 1, self.kind, json_columns);
                 }
                 self.next_in_batch -= batch.num_rows();
             }

@@ -1,5 +1,7 @@
 //! One row of each kind.
 
+use serde_json::{Map, Value};
+
 /// The label of a position that the loss does not see.
 pub const IGNORE: i32 = -100;
 
@@ -11,11 +13,13 @@ pub enum Row {
     Labelled(LabelledRow),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PromptRow {
     pub prompt: Option<String>,
     pub prompt_ids: Vec<u32>,
     pub target: Option<String>,
+    /// Empty unless the file is read [with its other columns](crate::PreparedFile::with_other_columns).
+    pub other_columns: Map<String, Value>,
 }
 
 /// The answers do not repeat the prompt.

@@ -18,9 +18,10 @@ use parquet::basic::{Compression, Encoding};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
+use serde_json::Value;
 use tempfile::TempPath;
 
-use crate::{Kind, Manifest, Row, Survey, manifest};
+use crate::{CellType, Kind, Manifest, Row, Survey, manifest};
 
 pub(crate) const CREATED_BY: &str = "rlhf-data";
 
@@ -37,6 +38,7 @@ pub struct Writer {
 #[derive(Clone)]
 pub struct Encoder {
     schema: SchemaRef,
+    others: Arc<[(String, CellType)]>,
     factory: Arc<ArrowRowGroupWriterFactory>,
 }
 
@@ -59,18 +61,24 @@ pub fn folder_of(path: &Path) -> &Path {
 }
 
 impl Writer {
-    /// `with_target` says whether a prompts file has the optional `target` column.
-    pub fn create(path: &Path, kind: Kind, with_target: bool) -> Result<Self> {
+    /// `with_target` says whether a prompts file has the optional `target` column, and `others`
+    /// which of its rows' other columns.
+    pub fn create(path: &Path, kind: Kind, with_target: bool, others: &[(String, CellType)]) -> Result<Self> {
         let all = kind.schema();
         let fields = all.fields().iter().filter(|field| with_target || !field.is_nullable());
-        let schema = Arc::new(Schema::new(fields.cloned().collect::<Vec<_>>()));
+        let other = |(name, cells): &(String, CellType)| {
+            Arc::new(Field::new(name, cells.array([].iter()).data_type().clone(), true))
+        };
+        let schema =
+            Arc::new(Schema::new(fields.cloned().chain(others.iter().map(other)).collect::<Vec<_>>()));
         // `make` leaves the permissions to the umask, where a plain temporary file would be private.
         let made = tempfile::Builder::new()
             .prefix(".rlhf-data-")
             .make_in(folder_of(path), |path| File::create_new(path));
         let (file, hidden) = made.with_context(|| cannot_write(path))?.into_parts();
         // With an Arrow schema stored, pyarrow would show that schema's metadata and not the manifest.
-        let options = ArrowWriterOptions::new().with_properties(properties()).with_skip_arrow_metadata(true);
+        let options =
+            ArrowWriterOptions::new().with_properties(properties(&schema)).with_skip_arrow_metadata(true);
         let arrow = ArrowWriter::try_new_with_options(
             BufWriter::with_capacity(1 << 18, file),
             schema.clone(),
@@ -79,7 +87,7 @@ impl Writer {
         let (parquet, factory) = arrow.into_serialized_writer()?;
         Ok(Self {
             parquet,
-            encoder: Encoder { schema, factory: Arc::new(factory) },
+            encoder: Encoder { schema, others: others.into(), factory: Arc::new(factory) },
             file: FinishedFile { hidden, path: path.to_owned() },
             rows: 0,
             survey: Survey::default(),
@@ -100,12 +108,24 @@ impl Writer {
         written.map(drop).with_context(|| cannot_write(&self.file.path))
     }
 
-    /// Stores `manifest`, with its longest row and largest id taken from the rows appended.
+    /// Stores `manifest`, with its longest row, largest id and JSON columns taken from the rows appended.
     pub fn finish(mut self, manifest: Manifest) -> Result<FinishedFile> {
         let Survey { longest_row, longest_row_index, largest_id } = self.survey;
-        let json =
-            serde_json::to_string(&Manifest { longest_row, longest_row_index, largest_id, ..manifest })?;
+        let as_json = self.encoder.others.iter().filter(|(_, cells)| *cells == CellType::Json);
+        let json_columns = as_json.map(|(name, _)| name.clone()).collect();
+        let json = serde_json::to_string(&Manifest {
+            longest_row,
+            longest_row_index,
+            largest_id,
+            json_columns,
+            ..manifest
+        })?;
         self.parquet.append_key_value_metadata(KeyValue::new(manifest::KEY.into(), json));
+        self.finish_bare()
+    }
+
+    /// With no manifest.
+    pub fn finish_bare(self) -> Result<FinishedFile> {
         let synced = || -> Result<()> { Ok(self.parquet.into_inner()?.into_inner()?.sync_all()?) };
         synced().with_context(|| cannot_write(&self.file.path))?;
         Ok(self.file)
@@ -130,7 +150,14 @@ impl Encoder {
         let mut columns = Vec::new();
         // The row group's index only matters to encryption.
         for (field, mut writer) in self.schema.fields().iter().zip(self.factory.create_column_writers(0)?) {
-            for leaf in compute_leaves(field, &column(field, rows)?)? {
+            let array = match self.others.iter().find(|(name, _)| name == field.name()) {
+                Some((name, cells)) => cells.array(rows.iter().map(|row| match row {
+                    Row::Prompt(row) => row.other_columns.get(name).unwrap_or(&Value::Null),
+                    _ => &Value::Null,
+                })),
+                None => column(field, rows)?,
+            };
+            for leaf in compute_leaves(field, &array)? {
                 writer.write(&leaf)?;
             }
             columns.push(writer.close()?);
@@ -171,7 +198,7 @@ fn column(field: &Field, rows: &[Row]) -> Result<ArrayRef> {
     Ok(Arc::new(ListArray::try_new(item.clone(), OffsetBuffer::new(offsets.into()), values, None)?))
 }
 
-fn properties() -> WriterProperties {
+fn properties(schema: &Schema) -> WriterProperties {
     let mut properties = WriterProperties::builder()
         .set_created_by(CREATED_BY.into())
         .set_statistics_enabled(EnabledStatistics::None)
@@ -179,10 +206,11 @@ fn properties() -> WriterProperties {
         .set_write_batch_size(16 * 1024)
         // Bit-packing takes an id to about two bytes and a run to nothing, faster than a compressor.
         .set_encoding(Encoding::DELTA_BINARY_PACKED);
-    for text in ["prompt", "target"] {
+    for field in schema.fields().iter().filter(|field| !field.data_type().is_nested()) {
+        let name = field.name().as_str();
         properties = properties
-            .set_column_encoding(text.into(), Encoding::PLAIN)
-            .set_column_compression(text.into(), Compression::SNAPPY);
+            .set_column_encoding(name.into(), Encoding::PLAIN)
+            .set_column_compression(name.into(), Compression::SNAPPY);
     }
     properties.build()
 }

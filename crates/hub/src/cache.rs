@@ -15,6 +15,9 @@ impl Cache {
 
     /// The commit that `revision` named when it was last downloaded.
     pub(crate) fn commit(&self, revision: &str) -> Option<String> {
+        if revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Some(revision.into());
+        }
         let commit = fs::read_to_string(self.0.join("refs").join(revision)).ok()?;
         Some(commit.trim().to_owned()).filter(|commit| !commit.is_empty())
     }

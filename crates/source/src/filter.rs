@@ -4,17 +4,16 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use polars::prelude::{AnyValue, Column, DataFrame, DataType, Expr, Field, IntoLazy, Series};
 use rlhf_format::UsageError;
 
-use crate::Value;
+use crate::{Record, Value, json};
 
 pub struct Filter {
     condition: Expr,
-    /// Each column that it reads, with its position in a row.
-    columns: Vec<(String, usize)>,
+    /// The columns that it reads.
+    pub columns: Vec<String>,
 }
 
 impl Filter {
-    /// Adds the columns that `sql` reads to `columns`.
-    pub fn new(sql: &str, columns: &mut Vec<String>) -> Result<Self> {
+    pub fn new(sql: &str) -> Result<Self> {
         let condition = polars::sql::sql_expr(sql)
             .map_err(|error| UsageError(format!("--where is not an SQL condition: {error}")))?;
         // It sees a chunk at a time, so an average would silently be the chunk's.
@@ -28,21 +27,24 @@ impl Filter {
             condition.clone().meta().root_names().iter().map(|name| name.to_string()).collect();
         names.sort();
         names.dedup();
-        let place = |name: String| {
-            let position = columns.iter().position(|column| *column == name).unwrap_or(columns.len());
-            if position == columns.len() {
-                columns.push(name.clone());
-            }
-            (name, position)
-        };
-        Ok(Self { condition, columns: names.into_iter().map(place).collect() })
+        Ok(Self { condition, columns: names })
     }
 
     /// Whether each row passes. As in SQL, a null does not.
-    pub fn apply(&self, rows: &[Vec<Value>]) -> Result<Vec<bool>> {
-        let column = |(name, position): &(String, usize)| {
-            let values = series(name, rows.iter().map(|row| &row[*position]));
-            Ok(Column::from(values.with_context(|| format!("the column `{name}`"))?))
+    pub fn apply(&self, rows: &[Result<Record>]) -> Result<Vec<bool>> {
+        // CSV does not say whether 12 is a number or text, so the condition decides.
+        self.test(rows, true).or_else(|error| self.test(rows, false).map_err(|_| error))
+    }
+
+    fn test(&self, rows: &[Result<Record>], types_cells: bool) -> Result<Vec<bool>> {
+        let column = |name: &String| {
+            let fields = rows.iter().map(|row| row.as_ref().map_or(Ok(None), |row| row.column(name)));
+            let fields: Vec<_> = fields.collect::<Result<_>>()?;
+            let values = fields.iter().map(|field| field.map_or(&Value::Null, |field| field.value));
+            let typed: Option<Vec<_>> =
+                values.clone().map(|value| typed_cell(value).filter(|_| types_cells)).collect();
+            let series = typed.map_or_else(|| series(name, values), |typed| series(name, typed.iter()));
+            Ok(Column::from(series.with_context(|| format!("the column `{name}`"))?))
         };
         let columns: Vec<Column> = self.columns.iter().map(column).collect::<Result<_>>()?;
         let evaluate = |guess: &DataType| {
@@ -76,6 +78,22 @@ fn spans_rows(part: &Expr) -> bool {
     }
 }
 
+/// What a CSV cell spells, unless that is only text.
+fn typed_cell<'a>(value: &Value<'a>) -> Option<Value<'a>> {
+    match *value {
+        Value::Null | Value::Cell("") => Some(Value::Null),
+        Value::Cell(text) => match text.trim().to_lowercase().parse() {
+            Ok(verdict) => Some(Value::Bool(verdict)),
+            // JSON has no `.5` or `+1`, and `007` is no number to anyone who typed it.
+            Err(_) if text.starts_with(['.', '+']) || text.starts_with("-.") => {
+                value.as_number().map(|_| Value::Decimal(text.trim().into()))
+            }
+            Err(_) => json::parse(text).ok().filter(|value| value.as_str().is_none()),
+        },
+        _ => None,
+    }
+}
+
 fn series<'a>(name: &str, values: impl Iterator<Item = &'a Value<'a>>) -> Result<Series> {
     let values: Vec<_> = values.map(any_value).collect::<Result<_>>()?;
     Ok(Series::from_any_values(name.into(), &values, false)?)
@@ -83,10 +101,11 @@ fn series<'a>(name: &str, values: impl Iterator<Item = &'a Value<'a>>) -> Result
 
 fn any_value<'a>(value: &'a Value<'a>) -> Result<AnyValue<'a>> {
     Ok(match value {
-        Value::Null => AnyValue::Null,
+        Value::Null | Value::Cell("") => AnyValue::Null,
         Value::Bool(value) => AnyValue::Boolean(*value),
         Value::Integer(value) => AnyValue::Int64(*value),
-        Value::Float(value) => AnyValue::Float64(*value),
+        Value::Decimal(spelling) => AnyValue::Float64(spelling.parse()?),
+        Value::Cell(text) => AnyValue::String(text),
         Value::Text(text) => AnyValue::String(text),
         Value::List(items) => AnyValue::List(series("", items.iter())?),
         Value::Object(members) => {

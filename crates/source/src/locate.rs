@@ -19,20 +19,28 @@ pub fn hub_input(id: &str) -> String {
     format!("{HUB}{id}")
 }
 
-/// `name` is a file, a folder, a glob, `-`, or `hf://datasets/OWNER/NAME[/PATH]`. Of a folder or a
-/// dataset whose files name their splits, only `split` is read.
-pub fn locate(name: &str, split: Wanted) -> Result<Input> {
+/// Whether `name` is a folder or a dataset, from whose files [`locate`] chooses.
+pub fn is_collection(name: &str) -> bool {
+    Path::new(name).is_dir() || name.starts_with(HUB) && !splits::is_data(name)
+}
+
+/// `name` is a file, a folder, a glob, `-`, or `hf://datasets/OWNER/NAME[@REVISION][/PATH]`. Of a folder or a
+/// dataset, only `task` is read, and only `split` if its files name their splits.
+pub fn locate(name: &str, task: Option<&str>, split: Wanted) -> Result<Input> {
     let path = Path::new(name);
     let content = if name == "-" {
         return Ok(Input { name: "standard input".into(), content: Content::StandardInput });
     } else if let Some(address) = name.strip_prefix(HUB) {
-        on_hub(address, split)?
+        on_hub(address, task, split)?
     } else if path.is_dir() {
-        Content::Files(in_folder(name, split).with_context(|| format!("cannot read the folder {name}"))?)
+        Content::Files(
+            in_folder(name, task, split).with_context(|| format!("cannot read the folder {name}"))?,
+        )
     } else if path.exists() {
         Content::Files(vec![path.into()])
     } else if name.contains(['*', '?', '[']) {
-        let paths = matching(name)?;
+        let mut paths = matching(name)?;
+        paths.retain(|path| is_input(path));
         ensure!(!paths.is_empty(), "no file matches {name}");
         Content::Files(paths)
     } else {
@@ -41,32 +49,42 @@ pub fn locate(name: &str, split: Wanted) -> Result<Input> {
     Ok(Input { name: name.into(), content })
 }
 
-/// In alphabetical order, without hidden files and without what `rlhf-data` itself wrote.
+/// In alphabetical order, without hidden files.
 fn matching(pattern: &str) -> Result<Vec<PathBuf>> {
     let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
     let paths =
         glob::glob_with(pattern, options).with_context(|| format!("{pattern} is not a valid glob"))?;
-    let is_input =
-        |path: &PathBuf| path.is_file() && !PreparedFile::open(path).is_ok_and(|file| file.is_untouched());
-    Ok(paths.collect::<Result<Vec<_>, _>>()?.into_iter().filter(is_input).collect())
+    Ok(paths.collect::<Result<_, _>>()?)
 }
 
-fn in_folder(folder: &str, split: Wanted) -> Result<Vec<PathBuf>> {
+/// Whether it is a file that `rlhf-data` did not write, which takes opening it.
+fn is_input(path: &Path) -> bool {
+    path.is_file() && !PreparedFile::open(path).is_ok_and(|file| file.is_untouched())
+}
+
+fn in_folder(folder: &str, task: Option<&str>, split: Wanted) -> Result<Vec<PathBuf>> {
     let root = Path::new(folder).canonicalize()?;
     let paths = matching(&format!("{}/**/*", Pattern::escape(&root.to_string_lossy())))?;
-    let names = paths.iter().filter_map(|path| Some(path.strip_prefix(&root).ok()?.to_str()?.to_owned()));
-    Ok(splits::choose(names.collect(), split)?.into_iter().map(|name| Path::new(folder).join(name)).collect())
+    let names = paths.iter().filter_map(|path| path.strip_prefix(&root).ok()?.to_str());
+    let mut names: Vec<_> = names.filter(|name| splits::is_data(name)).map(String::from).collect();
+    if let Some(task) = task.filter(|task| !root.ends_with(task)) {
+        names = splits::of_task(names, task)?;
+    }
+    names.retain(|name| is_input(&root.join(name)));
+    Ok(splits::choose(names, split)?.into_iter().map(|name| Path::new(folder).join(name)).collect())
 }
 
-fn on_hub(address: &str, split: Wanted) -> Result<Content> {
+fn on_hub(address: &str, task: Option<&str>, split: Wanted) -> Result<Content> {
     let parts: Vec<&str> = address.trim_end_matches('/').splitn(3, '/').collect();
     let id = parts[..parts.len().min(2)].join("/");
-    let dataset = Dataset::open(&id)?;
+    let (id, revision) =
+        id.split_once('@').map_or((id.as_str(), None), |(id, revision)| (id, Some(revision)));
+    let dataset = Dataset::open(id, revision.map(|revision| revision.replace("%2F", "/")).as_deref())?;
     let mut files = dataset.files().to_vec();
     if let Some(path) = parts.get(2) {
         files.retain(|file| Path::new(file).starts_with(path));
         ensure!(!files.is_empty(), "the dataset {id} has nothing under {path}");
-    } else if dataset.is_converted() {
+    } else if dataset.is_converted() && task.is_none() {
         let configs: BTreeSet<&str> =
             dataset.files().iter().filter_map(|file| Some(file.split_once('/')?.0)).collect();
         if configs.contains("default") {
@@ -79,7 +97,10 @@ fn on_hub(address: &str, split: Wanted) -> Result<Content> {
         }
     }
     if parts.get(2).is_none_or(|path| files != [*path]) {
-        files = splits::choose(files, split).with_context(|| format!("cannot read the dataset {id}"))?;
+        files.retain(|file| splits::is_data(file));
+        let of_task = if let Some(task) = task { splits::of_task(files, task) } else { Ok(files) };
+        let chosen = of_task.and_then(|files| splits::choose(files, split));
+        files = chosen.with_context(|| format!("cannot read the dataset {id}"))?;
     }
     Ok(Content::Hub(dataset, files))
 }

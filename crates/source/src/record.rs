@@ -1,77 +1,184 @@
-//! One row of an input.
+//! One row of an input, and its columns by the roles that they play.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result, anyhow, bail, ensure};
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Value<'a> {
-    Null,
-    Bool(bool),
-    Integer(i64),
-    Float(f64),
-    Text(Cow<'a, str>),
-    List(Vec<Value<'a>>),
-    Object(Vec<(Cow<'a, str>, Value<'a>)>),
-    /// A date, bytes or the like, with the name of its type.
-    Other(String),
-}
+use crate::selection::is_same_name;
+use crate::value::{self, Members};
+use crate::{Role, Selection, Value, json};
 
-impl Value<'_> {
-    /// What it is, in the words that messages use.
-    pub fn describe(&self) -> String {
-        match self {
-            Value::Null => "null".into(),
-            Value::Bool(value) => format!("the boolean {value}"),
-            Value::Integer(value) => format!("the number {value}"),
-            Value::Float(value) => format!("the number {value}"),
-            Value::Text(_) => "text".into(),
-            Value::List(_) => "a list".into(),
-            Value::Object(_) => "an object".into(),
-            Value::Other(name) => name.clone(),
-        }
-    }
+const MOST_COLUMNS_NAMED: usize = 30;
 
-    pub fn as_text(&self) -> Option<&str> {
-        if let Value::Text(text) = self { Some(text) } else { None }
-    }
-}
-
-/// A row's values, by the position of their role in the [`crate::Selection`].
 pub struct Record<'a> {
-    pub(crate) columns: &'a [String],
-    pub(crate) values: Vec<Value<'a>>,
+    members: Members<'a>,
+    selection: &'a Selection,
+    /// A bit for each of the first columns, set once it has been asked for.
+    used: Cell<u128>,
+}
+
+/// A value, with the column that it is in.
+#[derive(Clone, Copy)]
+pub struct Field<'r> {
+    pub column: &'r str,
+    pub value: &'r Value<'r>,
 }
 
 impl<'a> Record<'a> {
-    pub fn text(&self, role: usize) -> Result<&str> {
-        let value = &self.values[role];
-        value.as_text().ok_or_else(|| mismatch(&self.columns[role], value, "text"))
+    pub(crate) fn new(members: Members<'a>, selection: &'a Selection) -> Self {
+        selection.mark_seen(|name| members.iter().any(|(column, _)| is_same_name(column, name)));
+        Self { members, selection, used: Cell::new(0) }
+    }
+
+    /// The column of this name, or else the one that differs from it only in letter case and spacing.
+    pub fn column(&self, name: &str) -> Result<Option<Field<'_>>> {
+        Ok(self.position(name)?.map(|index| self.field(index)))
+    }
+
+    /// Like [`Self::column`], without counting as a use of it.
+    pub fn peek(&self, name: &str) -> Option<&Value<'a>> {
+        self.position(name).ok()?.map(|index| &self.members[index].1)
+    }
+
+    /// The column that the user named for a role, unless that leaves it unfilled.
+    pub fn named(&self, role: &Role) -> Option<&'a str> {
+        self.selection.named(role).filter(|name| !name.is_empty())
+    }
+
+    /// Whether the user has said that no column plays a role.
+    pub fn is_unfilled(&self, role: &Role) -> bool {
+        self.selection.named(role) == Some("")
+    }
+
+    /// The column that plays `role`, unless its value is missing.
+    pub fn find(&self, role: &Role) -> Result<Option<Field<'_>>> {
+        Ok(self.find_even_null(role)?.filter(|field| !field.value.is_missing()))
+    }
+
+    pub fn find_even_null(&self, role: &Role) -> Result<Option<Field<'_>>> {
+        match self.selection.named(role) {
+            Some("") => return Ok(None),
+            Some(name) => return self.column(name)?.map(Some).ok_or_else(|| self.missing(name, role)),
+            None => {}
+        }
+        let (mut found, mut null) = (None, None);
+        for name in [&role.name].into_iter().chain(role.other_names) {
+            let Some(index) = self.position(name)?.filter(|_| !self.selection.is_taken(name)) else {
+                continue;
+            };
+            if self.members[index].1.is_missing() {
+                null = null.or(Some(index));
+            } else if *name == role.name {
+                return Ok(Some(self.field(index)));
+            } else if let Some(earlier) = found.replace(index) {
+                let [first, second] = [earlier, index].map(|index| &self.members[index].0);
+                bail!("`{first}` or `{second}` could be the {0}; name one with --column {0}=NAME", role.name);
+            }
+        }
+        Ok(found.or(null).map(|index| self.field(index)))
+    }
+
+    /// The column that plays `role`, which may be null.
+    pub fn require(&self, role: &Role) -> Result<Field<'_>> {
+        self.find_even_null(role)?.ok_or_else(|| self.missing(role.name, role))
+    }
+
+    pub fn text(&self, role: &Role) -> Result<Cow<'_, str>> {
+        self.require(role)?.text()
+    }
+
+    /// What `--prompt-template` makes of this row, if it was given.
+    pub fn templated_prompt(&self) -> Result<Option<String>> {
+        self.selection.template.as_ref().map(|template| template.fill(self)).transpose()
+    }
+
+    /// Says that there is no column `name`, and how to name the right one.
+    pub fn missing(&self, name: &str, role: &Role) -> Error {
+        let present = self.column_names();
+        anyhow!(
+            "it has no column `{name}` (it has {present}); name the right one with --column {}=NAME",
+            role.name
+        )
+    }
+
+    pub fn column_names(&self) -> String {
+        let names = self.members.iter().take(MOST_COLUMNS_NAMED).map(|(name, _)| format!("`{name}`"));
+        if self.members.is_empty() { "none".into() } else { Vec::from_iter(names).join(", ") }
+    }
+
+    /// The columns that nothing has asked for.
+    pub fn unused(&self) -> impl Iterator<Item = &str> {
+        let is_unused = |(index, _): &(u32, _)| self.used.get() >> index & 1 == 0;
+        (0..u128::BITS).zip(&self.members).filter(is_unused).map(|(_, (name, _))| name.as_ref())
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        value::object(&self.members)
+    }
+
+    fn field(&self, index: usize) -> Field<'_> {
+        self.used.update(|used| used | 1u128.unbounded_shl(index as u32));
+        let (column, value) = &self.members[index];
+        Field { column, value }
+    }
+
+    fn position(&self, name: &str) -> Result<Option<usize>> {
+        if let Some(exact) = self.members.iter().rposition(|(column, _)| column == name) {
+            return Ok(Some(exact));
+        }
+        let mut alike = self.members.iter().enumerate().filter(|(_, (column, _))| is_same_name(column, name));
+        match (alike.next(), alike.next()) {
+            (Some((_, (first, _))), Some((_, (second, _)))) => {
+                bail!("`{first}` or `{second}` could be the column `{name}`; name one with --column")
+            }
+            (only, _) => Ok(only.map(|(index, _)| index)),
+        }
+    }
+}
+
+impl<'r> Field<'r> {
+    /// Its text, or the spelling of a number or a boolean.
+    pub fn text(self) -> Result<Cow<'r, str>> {
+        self.value.as_text().ok_or_else(|| self.mismatch("text"))
+    }
+
+    /// The value, or the list or object that its text spells in JSON.
+    pub fn structure(self) -> Result<Cow<'r, Value<'r>>> {
+        let Some(text) = self.value.as_str().filter(|text| text.trim_start().starts_with(['[', '{'])) else {
+            return Ok(Cow::Borrowed(self.value));
+        };
+        json::parse(text).map(Cow::Owned).map_err(|error| {
+            let is_python = ["['", "{'", "[True", "[False"].iter().any(|sign| text.contains(sign));
+            let cause = if is_python {
+                "it is Python's notation; write it with json.dumps".into()
+            } else {
+                error.to_string()
+            };
+            anyhow!("`{}` is not JSON: {cause}", self.column)
+        })
     }
 
     /// A list whose every item `convert` accepts. `expected` says what those are.
-    pub fn list<'s, T>(
-        &'s self,
-        role: usize,
-        expected: &str,
-        convert: impl Fn(&'s Value<'a>) -> Option<T>,
-    ) -> Result<Vec<T>> {
-        let column = &self.columns[role];
-        let Value::List(items) = &self.values[role] else {
-            return Err(mismatch(column, &self.values[role], "a list"));
-        };
-        let item = |(index, item)| {
-            convert(item).ok_or_else(|| mismatch(&format!("{column}[{index}]"), item, expected))
+    pub fn list<T>(self, expected: &str, convert: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>> {
+        let Value::List(items) = &*self.structure()? else { return Err(self.mismatch("a list")) };
+        let item = |(index, value)| {
+            convert(value).ok_or_else(|| {
+                Field { column: &format!("{}[{index}]", self.column), value }.mismatch(expected)
+            })
         };
         items.iter().enumerate().map(item).collect()
     }
 
-    /// The name of a role's column.
-    pub fn column(&self, role: usize) -> &str {
-        &self.columns[role]
+    pub fn to_json(self) -> Result<serde_json::Value> {
+        ensure!(
+            !matches!(self.value, Value::Other(_)),
+            self.mismatch("text, a number, a boolean, a list or an object")
+        );
+        Ok(self.value.to_json())
     }
-}
 
-fn mismatch(place: &str, found: &Value, expected: &str) -> Error {
-    anyhow!("`{place}` is {}, and must be {expected}", found.describe())
+    pub fn mismatch(self, expected: &str) -> Error {
+        anyhow!("`{}` is {}, and must be {expected}", self.column, self.value.describe())
+    }
 }

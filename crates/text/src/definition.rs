@@ -2,23 +2,23 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use rlhf_hub::Repo;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use crate::settings::{ROLES, Settings, read_object, read_text};
+use crate::older;
+use crate::settings::{Settings, read_text};
 
 /// The vocabulary and the merges stay JSON text: as trees they would take longer to build than the
 /// tokenizer itself.
 pub(crate) struct Definition {
     /// All but those two.
     pub(crate) outline: Value,
-    vocab: Box<RawValue>,
-    merges: Option<Box<RawValue>>,
+    pub(crate) vocab: Box<RawValue>,
+    pub(crate) merges: Option<Box<RawValue>>,
 }
 
 #[derive(Serialize)]
@@ -37,19 +37,7 @@ impl Definition {
         if let Some(path) = repo.optional_file("tokenizer.json")? {
             return Self::parse(&read_text(&path)?).with_context(|| format!("{} is damaged", path.display()));
         }
-        let (mut definition, vocab) = if let Some(path) = repo.optional_file("vocab.txt")? {
-            settings.assume_class("BertTokenizer");
-            Self::word_piece(&path, settings)?
-        } else if repo.optional_file("vocab.json")?.is_some() {
-            settings.assume_class("GPT2Tokenizer");
-            Self::byte_pairs(repo, settings)?
-        } else {
-            // Says so if there is no such model at all.
-            repo.file("config.json")?;
-            bail!("it has no tokenizer.json, vocab.txt or vocab.json");
-        };
-        definition.outline["added_tokens"] = added_tokens(repo, settings, &vocab)?;
-        Ok(definition)
+        older::definition(repo, settings)
     }
 
     fn parse(json: &str) -> Result<Self> {
@@ -62,52 +50,6 @@ impl Definition {
         outline["model"] = serde_json::to_value(model)?;
         (outline["truncation"], outline["padding"]) = (Value::Null, Value::Null);
         Ok(Self { outline, vocab, merges })
-    }
-
-    fn word_piece(path: &Path, settings: &Settings) -> Result<(Self, Map<String, Value>)> {
-        let vocab: Map<_, _> =
-            read_text(path)?.lines().zip(0u32..).map(|(token, id)| (token.into(), id.into())).collect();
-        let outline = json!({
-            "version": "1.0",
-            "normalizer": {
-                "type": "BertNormalizer",
-                "clean_text": true,
-                "handle_chinese_chars": settings.flag("tokenize_chinese_chars").unwrap_or(true),
-                "strip_accents": settings.flag("strip_accents"),
-                "lowercase": settings.flag("do_lower_case").unwrap_or(true),
-            },
-            "pre_tokenizer": {"type": "BertPreTokenizer"},
-            "post_processor": framing("BertProcessing", settings, &vocab),
-            "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": true},
-            "model": {
-                "type": "WordPiece",
-                "unk_token": settings.token("unk_token"),
-                "continuing_subword_prefix": "##",
-                "max_input_chars_per_word": 100,
-            },
-        });
-        Ok((Self { outline, vocab: to_raw_value(&vocab)?, merges: None }, vocab))
-    }
-
-    fn byte_pairs(repo: &Repo, settings: &Settings) -> Result<(Self, Map<String, Value>)> {
-        let vocab = read_object(repo, "vocab.json")?;
-        let merges = read_text(&repo.file("merges.txt")?)?;
-        let merges: Vec<&str> =
-            merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
-        let byte_level = json!({
-            "type": "ByteLevel",
-            "add_prefix_space": settings.flag("add_prefix_space").unwrap_or(false),
-            "trim_offsets": true,
-            "use_regex": true,
-        });
-        let outline = json!({
-            "version": "1.0",
-            "pre_tokenizer": byte_level,
-            "post_processor": framing("RobertaProcessing", settings, &vocab),
-            "decoder": byte_level,
-            "model": {"type": "BPE"},
-        });
-        Ok((Self { outline, vocab: to_raw_value(&vocab)?, merges: Some(to_raw_value(&merges)?) }, vocab))
     }
 
     /// The text of `tokenizer.json`.
@@ -146,39 +88,4 @@ fn assemble(mut outline: Value, vocab: &RawValue, merges: Option<&RawValue>) -> 
     let tables = [("vocab", vocab)].into_iter().chain(merges.map(|merges| ("merges", merges))).collect();
     let model = WithTables { rest: &model, tables };
     Ok(serde_json::to_string(&WithTables { rest: &outline, tables: [("model", model)].into() })?)
-}
-
-/// The post-processor that puts CLS before a text and SEP after it, or null without those tokens.
-fn framing(kind: &str, settings: &Settings, vocab: &Map<String, Value>) -> Value {
-    let entry = |role| settings.token(role).and_then(|token| Some(json!([token, vocab.get(token)?])));
-    match (entry("cls_token"), entry("sep_token")) {
-        (Some(cls), Some(sep)) => json!({"type": kind, "cls": cls, "sep": sep}),
-        _ => Value::Null,
-    }
-}
-
-/// The tokens that are matched whole, which a vocabulary file leaves to the files beside it.
-fn added_tokens(repo: &Repo, settings: &Settings, vocab: &Map<String, Value>) -> Result<Value> {
-    let mut by_id = BTreeMap::new();
-    let mut add = |id: Option<u64>, content: &str, special: bool, stated: Option<&Map<String, Value>>| {
-        let Some(id) = id else { return };
-        let mut token = json!({
-            "id": id, "content": content, "special": special, "normalized": !special,
-            "single_word": false, "lstrip": false, "rstrip": false,
-        });
-        stated.into_iter().flatten().for_each(|(key, value)| token[key] = value.clone());
-        by_id.insert(id, token);
-    };
-    let listed = settings.tokenizer.get("added_tokens_decoder").and_then(Value::as_object);
-    let extra = if listed.is_none() { read_object(repo, "added_tokens.json")? } else { Map::new() };
-    for (content, id) in &extra {
-        add(id.as_u64(), content, false, None);
-    }
-    for content in ROLES.iter().filter_map(|role| settings.token(role)) {
-        add(vocab.get(content).or(extra.get(content)).and_then(Value::as_u64), content, true, None);
-    }
-    for (id, token) in listed.into_iter().flatten() {
-        add(id.parse().ok(), "", false, token.as_object());
-    }
-    Ok(by_id.into_values().collect())
 }

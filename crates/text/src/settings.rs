@@ -22,7 +22,12 @@ struct Class {
 const END: &str = "<|endoftext|>";
 const BERT: [&str; 7] = ["", "", "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"];
 const ROBERTA: [&str; 7] = ["<s>", "</s>", "<pad>", "<unk>", "<s>", "</s>", "<mask>"];
-const CLASSES: [Class; 7] = [
+const CLASSES: [Class; 8] = [
+    Class {
+        name: "Qwen2Tokenizer",
+        model_types: &["qwen2", "qwen3"],
+        tokens: ["", END, END, END, "", "", ""],
+    },
     Class { name: "GPT2Tokenizer", model_types: &["gpt2"], tokens: [END, END, "", END, "", "", ""] },
     Class { name: "T5Tokenizer", model_types: &["t5"], tokens: ["", "</s>", "<pad>", "<unk>", "", "", ""] },
     Class { name: "BertTokenizer", model_types: &["bert"], tokens: BERT },
@@ -37,7 +42,7 @@ const CLASSES: [Class; 7] = [
 ];
 
 pub(crate) struct Settings {
-    /// `tokenizer_config.json`, with the class and the special tokens that it leaves unsaid filled in.
+    /// `tokenizer_config.json`, with the class, special tokens and chat template that it leaves unsaid.
     pub(crate) tokenizer: Map<String, Value>,
     /// `config.json`; empty for a folder that holds only a tokenizer.
     pub(crate) model: Map<String, Value>,
@@ -51,6 +56,9 @@ impl Settings {
         if !tokenizer.contains_key("added_tokens_decoder") {
             tokenizer.extend(read_object(repo, "special_tokens_map.json")?);
         }
+        if let Some(path) = repo.optional_file("chat_template.jinja")? {
+            tokenizer.insert("chat_template".into(), read_text(&path)?.into());
+        }
         let mut settings = Self { tokenizer, model };
         if let Some(class) = settings.class() {
             settings.default_to(class);
@@ -58,9 +66,13 @@ impl Settings {
         Ok(settings)
     }
 
+    pub(crate) fn class_name(&self) -> Option<&str> {
+        Some(self.tokenizer.get("tokenizer_class")?.as_str()?.trim_end_matches("Fast"))
+    }
+
     fn class(&self) -> Option<&'static Class> {
-        match self.tokenizer.get("tokenizer_class").and_then(Value::as_str) {
-            Some(name) => CLASSES.iter().find(|class| class.name == name.trim_end_matches("Fast")),
+        match self.class_name() {
+            Some(name) => CLASSES.iter().find(|class| class.name == name),
             None => {
                 let model_type = self.model.get("model_type")?.as_str()?;
                 CLASSES.iter().find(|class| class.model_types.contains(&model_type))
@@ -70,13 +82,15 @@ impl Settings {
 
     /// Takes the defaults of the class `name` if the files name no class and no known model.
     pub(crate) fn assume_class(&mut self, name: &str) {
-        if self.class().is_none() {
+        if self.class_name().is_none() {
             CLASSES.iter().filter(|class| class.name == name).for_each(|class| self.default_to(class));
         }
     }
 
     fn default_to(&mut self, class: &Class) {
-        self.tokenizer.entry("tokenizer_class").or_insert(class.name.into());
+        if self.class_name().is_none() {
+            self.tokenizer.insert("tokenizer_class".into(), class.name.into());
+        }
         for (role, token) in ROLES.into_iter().zip(class.tokens).filter(|(_, token)| !token.is_empty()) {
             self.tokenizer.entry(role).or_insert(token.into());
         }

@@ -41,13 +41,16 @@ pub struct SpecialIds {
 
 /// A model's tokenizer. Threads may share one.
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
-    definition: Definition,
-    settings: Settings,
+    pub(crate) inner: tokenizers::Tokenizer,
+    pub(crate) definition: Definition,
+    pub(crate) settings: Settings,
     special: SpecialIds,
     plain: EncodeOptions,
     cuts_at_seams: OnceLock<bool>,
     fingerprint: OnceLock<String>,
+    pub(crate) pieces: OnceLock<Vec<Box<[u8]>>>,
+    /// The ids of a line break, if the tokenizer puts a space before any text.
+    guard: OnceLock<Option<Vec<u32>>>,
 }
 
 impl Tokenizer {
@@ -81,6 +84,8 @@ impl Tokenizer {
             plain,
             cuts_at_seams: OnceLock::new(),
             fingerprint: OnceLock::new(),
+            pieces: OnceLock::new(),
+            guard: OnceLock::new(),
         })
     }
 
@@ -89,6 +94,32 @@ impl Tokenizer {
         let mut tokens = Vec::with_capacity(text.len() / 2 + 4);
         self.inner.encode_into(text, &self.plain, &mut tokens).map_err(|error| anyhow!(error))?;
         Ok(tokens.into_iter().map(Token::id).collect())
+    }
+
+    /// Like [`Self::encode`], for text that goes on from other text: without the space that some
+    /// tokenizers put before any input.
+    pub fn encode_continuation(&self, text: &str) -> Result<Vec<u32>> {
+        if let Some(guard) = self.guard.get_or_init(|| self.encode("\n").ok().filter(|ids| ids.len() > 1))
+            && let Some(ids) = self.encode(&["\n", text].concat())?.strip_prefix(&guard[..])
+        {
+            return Ok(ids.to_vec());
+        }
+        self.encode(text)
+    }
+
+    /// A prompt with one beginning-of-text token if the model uses one, and for an encoder one end token.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let (opening, mut ids) = (self.opening(), self.encode(text)?);
+        if !ids.starts_with(&opening) {
+            ids.splice(..0, opening);
+        }
+        ids.extend(self.special.eos.filter(|eos| self.is_for_encoder_decoder() && ids.last() != Some(eos)));
+        Ok(ids)
+    }
+
+    /// The special tokens that this model puts before any input.
+    pub fn opening(&self) -> Vec<u32> {
+        self.inner.get_post_processor().single().prefix.iter().map(|(token, _)| token.id()).collect()
     }
 
     /// The ids of `text` between the special tokens that this model puts around any input.
@@ -110,13 +141,29 @@ impl Tokenizer {
     /// The first `count` ids of [`Self::encode_with_special_tokens`], tokenizing only the start of
     /// `text` where that cannot change them.
     pub fn first_tokens(&self, text: &str, count: usize) -> Result<Vec<u32>> {
+        let closing = self.inner.get_post_processor().single().suffix.len();
+        self.first_of(text, count, closing, Self::encode_with_special_tokens)
+    }
+
+    /// Likewise, of [`Self::encode`].
+    pub fn first_plain_tokens(&self, text: &str, count: usize) -> Result<Vec<u32>> {
+        self.first_of(text, count, 0, Self::encode)
+    }
+
+    /// `encode` puts `closing` ids after any text.
+    fn first_of(
+        &self,
+        text: &str,
+        count: usize,
+        closing: usize,
+        encode: impl Fn(&Self, &str) -> Result<Vec<u32>>,
+    ) -> Result<Vec<u32>> {
         let can_cut =
             *self.cuts_at_seams.get_or_init(|| seam::is_safe(&self.definition.outline, &self.inner));
-        let closing = self.inner.get_post_processor().single().suffix.len();
         let mut from = count.saturating_mul(5);
         loop {
             let end = can_cut.then(|| seam::next(text, from)).flatten().unwrap_or(text.len());
-            let mut ids = self.encode_with_special_tokens(&text[..end])?;
+            let mut ids = encode(self, &text[..end])?;
             if end == text.len() || ids.len() - closing >= count {
                 ids.truncate(count);
                 return Ok(ids);
@@ -181,6 +228,21 @@ impl Tokenizer {
         let model = &self.settings.model;
         let by_type = || model.get("model_type").is_some_and(|name| name == "t5" || name == "bart");
         model.get("is_encoder_decoder").and_then(Value::as_bool).unwrap_or_else(by_type)
+    }
+
+    /// The source of the model's chat template of this name. A model's only one is its `default`.
+    pub(crate) fn chat_template(&self, name: &str) -> Option<&str> {
+        match self.settings.tokenizer.get("chat_template")? {
+            Value::Array(named) => named.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
+            only => only.as_str().filter(|_| name == "default"),
+        }
+    }
+
+    /// Makes this the chat template that [`Self::save`] writes.
+    pub fn set_chat_template(&mut self, source: &str) {
+        if self.chat_template("default") != Some(source) {
+            self.settings.tokenizer.insert("chat_template".into(), source.into());
+        }
     }
 
     /// Writes `tokenizer.json` and `tokenizer_config.json` into an existing folder.

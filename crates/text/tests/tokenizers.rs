@@ -55,8 +55,7 @@ fn truncation_and_padding_saved_in_the_file_are_not_applied() {
     assert_behaves_as("gpt2", &load(scratch.path("gpt2")));
 }
 
-#[test]
-fn a_vocabulary_with_merges_stands_in_for_tokenizer_json() {
+fn with_vocabulary_and_merges() -> Scratch {
     let scratch = Scratch::new().with_model("gpt2");
     let file: Value = serde_json::from_slice(&scratch.read("gpt2/tokenizer.json")).unwrap();
     let merges: Vec<[String; 2]> = serde_json::from_value(file["model"]["merges"].clone()).unwrap();
@@ -64,6 +63,30 @@ fn a_vocabulary_with_merges_stands_in_for_tokenizer_json() {
     scratch.write("gpt2/merges.txt", format!("#version: 0.2\n{lines}"));
     scratch.write("gpt2/vocab.json", file["model"]["vocab"].to_string());
     std::fs::remove_file(scratch.path("gpt2/tokenizer.json")).unwrap();
+    scratch
+}
+
+#[test]
+fn older_files_whose_rules_are_unknown_are_refused_with_the_remedy() {
+    let scratch = with_vocabulary_and_merges();
+    let refusal = || {
+        let repo = Repo::model(scratch.path("gpt2").to_str().unwrap()).unwrap();
+        format!("{:#}", Tokenizer::load(&repo).err().unwrap())
+    };
+    scratch
+        .edit_json("gpt2/tokenizer_config.json", |config| config["tokenizer_class"] = "CLIPTokenizer".into());
+    assert!(refusal().contains("CLIPTokenizer needs a tokenizer.json"));
+    std::fs::rename(scratch.path("gpt2/vocab.json"), scratch.path("gpt2/tokenizer.model")).unwrap();
+    assert!(refusal().contains("not tokenizer.model alone; AutoTokenizer"));
+    scratch.write("gpt2/spiece.model", "not a model");
+    scratch
+        .edit_json("gpt2/tokenizer_config.json", |config| config["tokenizer_class"] = "T5Tokenizer".into());
+    assert!(refusal().contains("spiece.model"));
+}
+
+#[test]
+fn a_vocabulary_with_merges_stands_in_for_tokenizer_json() {
+    let scratch = with_vocabulary_and_merges();
     let tokenizer = load(scratch.path("gpt2"));
     assert_behaves_as("gpt2", &tokenizer);
     assert_eq!(tokenizer.fingerprint(), tiny("gpt2").fingerprint());

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Int64Array, StringArray};
-use rlhf_tests::{Scratch, write_parquet};
+use arrow::array::StringArray;
+use rlhf_tests::{Scratch, int_lists, write_parquet};
 
 use crate::inputs::write_solutions;
 use crate::{gzip, scratch, solutions};
@@ -24,12 +24,12 @@ fn a_missing_file_is_named() {
 #[test]
 fn a_faulty_line_is_named_with_its_fault() {
     let faults: [(&[u8], &str); 11] = [
-        (br#"{"question": "a", "completions": [], "labels": []}"#, "no column `prompt` (it has `question`"),
+        (br#"{"asked": "a", "completions": [], "labels": []}"#, "no column `prompt` (it has `asked`"),
         (br#"{"prompt": null, "completions": [], "labels": []}"#, "`prompt` is null"),
         (br#"{"prompt": ["a"], "completions": [], "labels": []}"#, "`prompt` is a list, and must be text"),
         (
             br#"{"prompt": "a", "completions": "b", "labels": [true]}"#,
-            "`completions` is text, and must be a list",
+            "`completions` is the text \"b\", and must be a list",
         ),
         (br#"{"prompt": "a", "completions": ["b", null], "labels": [1, 1]}"#, "`completions[1]` is null"),
         (br#"{"prompt": "a", "completions": ["b"], "labels": [0.5]}"#, "`labels[0]` is the number 0.5"),
@@ -52,8 +52,8 @@ fn a_faulty_parquet_column_is_named() {
     let (scratch, command) = (scratch(), "prepare imdb --input in.parquet");
     write_parquet(scratch.path("in.parquet"), &[("review", Arc::new(StringArray::from(vec!["a"])))]);
     refuses(&scratch, command, &["no column `text` (it has `review`)", "--column text=NAME"]);
-    write_parquet(scratch.path("in.parquet"), &[("text", Arc::new(Int64Array::from(vec![7])))]);
-    refuses(&scratch, command, &["row 1", "`text` is the number 7, and must be text"]);
+    write_parquet(scratch.path("in.parquet"), &[("text", int_lists([[7]]))]);
+    refuses(&scratch, command, &["row 1", "`text` is a list, and must be text"]);
     write_parquet(
         scratch.path("in.parquet"),
         &[("text", Arc::new(StringArray::from(vec![Some("a"), None])))],

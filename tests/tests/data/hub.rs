@@ -97,3 +97,25 @@ fn a_gated_model_needs_its_token_which_is_never_written_down() {
     let outcome = scratch.data("stepwise --sample").hub(&hub.url()).env("HF_TOKEN", "the-secret").ok();
     assert!(!format!("{outcome:?}{}", scratch.table("out.parquet").manifest).contains("the-secret"));
 }
+
+#[test]
+fn a_config_a_split_and_a_revision_choose_the_files() {
+    let (hub, scratch) = (hub_with_model(), Scratch::new());
+    let files = [
+        (CONVERTED, "easy/train"),
+        (CONVERTED, "hard/train"),
+        (CONVERTED, "hard/test"),
+        ("v1", "hard/train"),
+        ("refs/pr/2", "hard/train"),
+    ];
+    for (number, (revision, folder)) in files.into_iter().enumerate() {
+        hub.add_dataset_file("a/b", revision, &format!("{folder}/0.jsonl"), solutions(number..number + 1));
+    }
+    for (address, number) in [("/hard", 1), ("/hard --split test", 2), ("@v1/hard", 3), ("@refs%2Fpr%2F2", 4)]
+    {
+        scratch.data(&format!("stepwise --input hf://datasets/a/b{address}")).hub(&hub.url()).ok();
+        assert_eq!(prompts(&scratch, "out.parquet"), [number]);
+    }
+    scratch.data("stepwise --input hf://datasets/a/b@v9").hub(&hub.url()).fails(1, &["no dataset a/b at v9"]);
+    scratch.data("stepwise --input hf://datasets/a/b@..%2Fx").hub(&hub.url()).fails(1, &["not a branch"]);
+}

@@ -121,7 +121,7 @@ fn a_role_is_read_from_the_column_named() {
     assert_eq!(read(&scratch, "--input in.jsonl --column prompt=problem --column completions=steps"), [2]);
     scratch
         .data(&format!("{PREPARE} --input in.jsonl --column text=steps"))
-        .fails(2, &["prompt, completions, labels"]);
+        .fails(2, &["prompt, completions, labels, first_error"]);
 }
 
 #[test]

@@ -1,12 +1,22 @@
 //! `rlhf-data`, through its command line.
 
 mod bad_input;
+mod bbh;
+mod chat;
+mod cleaning;
+mod formats;
 mod hub;
+mod imdb;
 mod inputs;
+mod inspect;
+mod layouts;
+mod mix;
 mod output;
 mod recipes;
+mod shown;
 mod split;
 mod stepwise;
+mod tokens;
 
 use std::collections::HashMap;
 use std::io::Write;

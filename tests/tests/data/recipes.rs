@@ -1,6 +1,6 @@
 use std::assert_matches;
 
-use rlhf_tests::{Scratch, expected, fixture};
+use rlhf_tests::{Run, Scratch, expected, fixture};
 use serde_json::json;
 
 use crate::{lines, scratch};
@@ -18,6 +18,20 @@ fn every_recipe_writes_the_ids_and_labels_of_the_python_oracle() {
             .ok();
         for (name, rows) in columns.as_object().unwrap() {
             assert_eq!(&json!(scratch.table("out.parquet").lists(name)), rows, "{name} of {case}");
+        }
+    }
+}
+
+#[test]
+fn imdbs_variants_and_bbh_write_the_prompts_of_the_python_oracle() {
+    let scratch = Scratch::new();
+    for (case, columns) in expected("prompts").as_object().unwrap() {
+        let words = case.split(' ').map(|word| if word.contains('/') { fixture(word) } else { word.into() });
+        words.fold(scratch.data("prepare"), Run::arg).flag("--eval-rows", "0").ok();
+        let table = scratch.table("out.parquet");
+        for (name, rows) in columns.as_object().unwrap() {
+            let ours = if name == "prompt_ids" { json!(table.lists(name)) } else { json!(table.texts(name)) };
+            assert_eq!(&ours, rows, "{name} of {case}");
         }
     }
 }
@@ -85,7 +99,7 @@ fn the_manifest_and_the_account_say_what_became_of_every_row() {
         .stdout;
     let manifest = scratch.table("out.parquet").manifest;
     let dropped = json!({ "no label within the length limit": 1, "no labelled step": 1 });
-    let counts = json!({ "read": 7, "written": 4, "held_out": 1, "dropped": dropped, "shortened": { "--max-length": 1 } });
+    let counts = json!({ "read": 7, "written": 4, "held_out": 1, "dropped": dropped, "shortened": { "--max-length": 1 }, "repeated": 0 });
     assert_eq!(manifest["counts"], counts);
     assert_eq!((&manifest["kind"], &manifest["max_length"]), (&json!("stepwise"), &json!(128)));
     assert_eq!(manifest["recipe"]["options"]["step_separator"], "\n");

@@ -4,12 +4,15 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use rlhf_format::{Kind, PreferenceRow, Row};
-use rlhf_source::Record;
+use rlhf_source::{Record, Role};
 use serde_json::json;
 
-use super::{Kept, Outcome, Recipe, Setup};
+use super::{Outcome, Plan, Recipe, Setup, TOO_LONG};
 use crate::split::Rule;
 
+const CONTEXT: Role = Role::new("context", &[]);
+const QUESTION: Role = Role::new("question", &[]);
+const ANSWER: Role = Role::new("answer", &[]);
 const PROMPT_TOKENS: RangeInclusive<usize> = 25..=65;
 const ANSWER_TOKENS: RangeInclusive<usize> = 10..=35;
 
@@ -21,11 +24,14 @@ impl Recipe for Sql {
     const NAME: &str = "sql";
     const COMMAND: &str = "prepare sql";
     const KIND: Kind = Kind::Preference;
-    const DATASET: &str = "b-mc2/sql-create-context";
-    const ROLES: &[&str] = &["context", "question", "answer"];
-    const HELD_OUT: Rule = Rule::Seeded(200);
+    const DATASET: Option<&str> = Some("b-mc2/sql-create-context");
+    const ROLES: &[Role] = &[CONTEXT, QUESTION, ANSWER];
 
     type Options = ();
+
+    fn plan((): &()) -> Plan<'_> {
+        Plan::new(Rule::Seeded(200))
+    }
 
     fn sample() -> String {
         const TABLES: [&str; 8] = ["teams", "shops", "farms", "ships", "clubs", "mines", "parks", "banks"];
@@ -46,12 +52,13 @@ impl Recipe for Sql {
         lines
     }
 
-    fn new((): (), setup: &Setup) -> Result<Self> {
+    fn new((): &(), setup: &Setup) -> Result<Self> {
         Ok(Self { eos: setup.eos()? })
     }
 
     fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
-        let (context, question, answer) = (record.text(0)?, record.text(1)?, record.text(2)?);
+        let (context, question, answer) =
+            (&*record.text(&CONTEXT)?, &*record.text(&QUESTION)?, &*record.text(&ANSWER)?);
         let prompt = ["context:", context, " question:", question, " answer:"].concat();
         let prompt_ids = setup.tokenizer.encode(&prompt)?;
         if !PROMPT_TOKENS.contains(&prompt_ids.len()) {
@@ -69,8 +76,8 @@ impl Recipe for Sql {
         chosen_ids.push(self.eos);
         let row = Row::Preference(PreferenceRow { prompt_ids, chosen_ids, rejected_ids: vec![self.eos] });
         if row.length() > setup.max_length {
-            return Ok(Outcome::Dropped("longer than --max-length"));
+            return Ok(Outcome::Dropped(TOO_LONG));
         }
-        Ok(Outcome::Kept(Kept::whole(row, setup.key(&prompt))))
+        Ok(Outcome::Kept(setup.keep(row, setup.key(&prompt), &[context, question, answer])))
     }
 }

@@ -8,14 +8,17 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use rlhf_format::{IGNORE, Kind, LabelledRow, Row, UsageError};
-use rlhf_source::{Record, Value};
+use rlhf_source::{Record, Role};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Kept, Outcome, Recipe, Setup};
+use super::{Kept, Outcome, Plan, Recipe, Setup};
+use crate::cli::unescape;
+use crate::layout;
+use crate::layout::steps::{Solution, Steps};
 use crate::split::Rule;
 
-#[derive(Args, Serialize)]
+#[derive(Args, Clone, Serialize)]
 pub struct StepwiseOptions {
     /// Follows each step and carries its label; \n, \t and \\ are unescaped
     #[arg(long, value_name = "TEXT", default_value = r"\n", value_parser = unescape, allow_hyphen_values = true)]
@@ -28,26 +31,24 @@ pub struct StepwiseOptions {
     train_on_last_step_only: bool,
 }
 
-fn unescape(typed: &str) -> Result<String, std::convert::Infallible> {
-    let parts: Vec<_> =
-        typed.split(r"\\").map(|part| part.replace(r"\n", "\n").replace(r"\t", "\t")).collect();
-    Ok(parts.join(r"\"))
-}
-
 pub struct Stepwise {
     options: StepwiseOptions,
     separator: Vec<u32>,
+    steps: Steps,
 }
 
 impl Recipe for Stepwise {
     const NAME: &str = "stepwise";
     const COMMAND: &str = "stepwise";
     const KIND: Kind = Kind::Stepwise;
-    const DATASET: &str = "trl-lib/math_shepherd";
-    const ROLES: &[&str] = &["prompt", "completions", "labels"];
-    const HELD_OUT: Rule = Rule::Share;
+    const DATASET: Option<&str> = Some("trl-lib/math_shepherd");
+    const ROLES: &[Role] = layout::steps::ROLES;
 
     type Options = StepwiseOptions;
+
+    fn plan(_: &StepwiseOptions) -> Plan<'_> {
+        Plan::new(Rule::Share)
+    }
 
     /// Each step recalls a fact from the prompt, and a row ends at its first wrong one. A step is as
     /// likely to name any colour whether it is right or wrong, so only the prompt can tell.
@@ -76,7 +77,7 @@ impl Recipe for Stepwise {
         (0..2000).map(row).collect()
     }
 
-    fn new(options: StepwiseOptions, setup: &Setup) -> Result<Self> {
+    fn new(options: &StepwiseOptions, setup: &Setup) -> Result<Self> {
         let text = &options.step_separator;
         let separator = setup.tokenizer.encode(text)?;
         let is_unknown = !setup.tokenizer.unknown_characters(text, &separator)?.is_empty();
@@ -87,25 +88,17 @@ impl Recipe for Stepwise {
                 "--step-separator {text:?} encodes to {fault} with this tokenizer; choose another"
             ))
         );
-        Ok(Self { options, separator })
+        Ok(Self { options: options.clone(), separator, steps: Steps::default() })
     }
 
     fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
-        let (prompt, steps) = (record.text(0)?, record.list(1, "text", Value::as_text)?);
-        let mut verdicts = record.list(2, "true or false (or 1 or 0)", label)?;
-        ensure!(
-            steps.len() == verdicts.len(),
-            "`{}` has {} steps and `{}` has {} labels; they must match",
-            record.column(1),
-            steps.len(),
-            record.column(2),
-            verdicts.len()
-        );
+        let Solution { layout, prompt, steps } = self.steps.read(record)?;
+        let (steps, mut verdicts): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
         if self.options.train_on_last_step_only {
             verdicts.iter_mut().rev().skip(1).for_each(|verdict| *verdict = IGNORE);
         }
 
-        let mut input_ids = setup.tokenizer.encode(prompt)?;
+        let mut input_ids = setup.tokenizer.encode(&prompt)?;
         if let Some(bos) = setup.tokenizer.special().bos.filter(|bos| input_ids.first() != Some(bos)) {
             input_ids.insert(0, bos);
         }
@@ -137,22 +130,17 @@ impl Recipe for Stepwise {
         input_ids.truncate(limit);
         labels.resize(input_ids.len(), IGNORE);
         let with_separator = steps.iter().filter(|step| step.contains(&self.options.step_separator)).count();
+        let texts: Vec<&str> = [&prompt].into_iter().chain(&steps).map(String::as_str).collect();
         Ok(Outcome::Kept(Kept {
-            row: Row::Labelled(LabelledRow { input_ids, labels }),
-            key: setup.key(prompt),
+            layout: Some(layout),
             shortened: is_cut.then_some(flag),
             lost_labels: labelled < verdicts.iter().filter(|&&verdict| verdict != IGNORE).count(),
-            noted: Some(("steps contain the separator, which moves no label", with_separator as u64)),
+            notes: vec![("steps contain the separator, which moves no label", with_separator as u64)],
+            ..setup.keep(Row::Labelled(LabelledRow { input_ids, labels }), setup.key(&prompt), &texts)
         }))
     }
-}
 
-fn label(value: &Value) -> Option<i32> {
-    let number = match *value {
-        Value::Bool(verdict) => return Some(verdict.into()),
-        Value::Integer(number) => number as f64,
-        Value::Float(number) => number,
-        _ => return None,
-    };
-    [0, 1, IGNORE].into_iter().find(|&label| f64::from(label) == number)
+    fn end_input(&self) -> Result<()> {
+        self.steps.end_input()
+    }
 }
