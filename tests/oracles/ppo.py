@@ -1,7 +1,8 @@
 """Replays a PPO run in plain PyTorch, one sequence at a time, and prints the figures that it should have logged.
 
-Takes a run folder made with --save-rollouts, --no-shuffle, a constant rate and a linear value head. Only the
-settings and the token ids come from the run: scores, values, KL, advantages and updates are all computed here.
+Takes a run folder made with --save-rollouts, --no-shuffle and no warm-up. A two-layer value head must start from
+weights in the model's own file. Only the settings and the token ids come from the run: scores, values, KL, advantages
+and updates are all computed here.
 """
 
 import copy
@@ -10,10 +11,13 @@ import sys
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import pyarrow.parquet as pq
 import torch
-import transformers as hf
+from rewards import Rewards, language_model, predict
+from safetensors.torch import load_file
 
 
 @dataclass
@@ -22,6 +26,7 @@ class Rollout:
     response: list[int]
     score: float
     finished: bool
+    figures: dict[str, float]
     log_probs: Any = None
     entropies: Any = None
     values: Any = None
@@ -31,44 +36,39 @@ class Rollout:
 
 
 class Replay:
-    def __init__(self, config: dict[str, Any]) -> None:
-        assert config["no-shuffle"] and config["warmup"] == 0 and config["schedule"] == "constant"
-        assert config["value-head"] == "linear" and config["top-p"] == 1
+    def __init__(self, config: dict[str, Any], has_control: bool) -> None:
+        assert config["no-shuffle"] and config["warmup"] == 0 and config["top-p"] == 1
         self.config, self.kl_coef = config, config["kl-coef"]
         self.scaling_scores: list[float] = []
-        self.tokenizer = hf.AutoTokenizer.from_pretrained(config["model"])
-        self.policy = hf.AutoModelForCausalLM.from_pretrained(config["model"], dtype=torch.float32).eval()
+        self.policy, self.rewards = language_model(config["model"]), Rewards(config, has_control)
         self.reference = copy.deepcopy(self.policy)
-        self.judge = hf.AutoModelForSequenceClassification.from_pretrained(config["reward-model"]).eval()
-        self.judge_tokenizer = hf.AutoTokenizer.from_pretrained(config["reward-model"], truncation_side="left")
-        self.value_head = torch.nn.Linear(self.policy.config.hidden_size, 1)
-        for parameter in self.value_head.parameters():
-            parameter.data.zero_()
+        self.value_head = value_head(config, self.policy.config.hidden_size)
         if (top := config["unfrozen-layers"]) != "all":
             self.policy.requires_grad_(False)
-            for module in [*self.policy.transformer.h[-top:], self.policy.transformer.ln_f]:
+            for module in top_modules(self.policy, top):
                 module.requires_grad_(True)
         self.trained = [p for p in [*self.policy.parameters(), *self.value_head.parameters()] if p.requires_grad]
         kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}[config["optimizer"]]
         betas = (config["adam-beta1"], config["adam-beta2"])
         self.optimizer = kind(self.trained, config["lr"], betas, config["adam-epsilon"], config["weight-decay"])
+        self.schedule = {
+            "constant": lambda: torch.optim.lr_scheduler.ConstantLR(self.optimizer, 1.0),
+            "cosine": lambda: torch.optim.lr_scheduler.CosineAnnealingLR(
+                self.optimizer, config["schedule-steps"], config["final-lr"]
+            ),
+        }[config["schedule"]]()
+        self.skipped = 0
 
     def run(self, model: Any, rollout: Rollout) -> tuple[torch.Tensor, torch.Tensor]:
         """At each response token: log-probabilities over the vocabulary, and the value."""
-        ids = torch.tensor([rollout.prompt + rollout.response])
-        hidden = model.base_model(ids).last_hidden_state[0, len(rollout.prompt) - 1 : -1]
-        logits = model.lm_head(hidden) / self.config["temperature"]
-        return logits.log_softmax(-1), self.value_head(hidden)[:, 0]
+        logits, hidden = predict(model, rollout.prompt, rollout.response)
+        return (logits / self.config["temperature"]).log_softmax(-1), self.value_head(hidden)[:, 0]
 
     @torch.no_grad()
-    def measure(self, prompt: list[int], response: list[int]) -> Rollout:
-        text = self.tokenizer.decode(prompt + response, skip_special_tokens=True)
-        context = self.judge.config.max_position_embeddings
-        ids = self.judge_tokenizer(text, truncation=True, max_length=context, return_tensors="pt")["input_ids"]
-        chances = self.judge(ids).logits[0].softmax(-1)
-        label = next(index for index, name in self.judge.config.id2label.items() if name == self.config["reward-label"])
-        finished = response[-1] == self.tokenizer.eos_token_id and not self.config["ignore-eos"]
-        rollout = Rollout(prompt, response, chances[label].item(), finished)
+    def measure(self, row: dict[str, Any], response: list[int]) -> Rollout:
+        score, figures = self.rewards.score(row, response)
+        finished = response[-1] == self.rewards.tokenizer.eos_token_id and not self.config["ignore-eos"]
+        rollout = Rollout(row["prompt_ids"], response, score, finished, figures)
 
         ours, rollout.values = self.run(self.policy, rollout)
         theirs, _ = self.run(self.reference, rollout)
@@ -109,12 +109,13 @@ class Replay:
 
     def update(self, batch: list[Rollout]) -> tuple[float, float, list[bool]]:
         """The loss, the gradient's norm, and for each token whether it was clipped."""
-        config, losses, clipped = self.config, [], []
+        config, losses, ratios, clipped = self.config, [], [], []
         if not batch:
             return 0.0, 0.0, []
         for rollout in batch:
             log_probs, values = self.run(self.policy, rollout)
             ratio = (pick(log_probs, rollout.response) - rollout.log_probs).exp()
+            ratios.append(ratio)
             free = -rollout.advantages * ratio
             held = -rollout.advantages * ratio.clamp(1 - config["clip"], 1 + config["clip"])
             near = values.clamp(rollout.values - config["value-clip"], rollout.values + config["value-clip"])
@@ -127,8 +128,37 @@ class Replay:
         norm = torch.cat([parameter.grad.flatten() for parameter in self.trained]).double().norm()
         if config["max-grad-norm"]:
             torch.nn.utils.clip_grads_with_norm_(self.trained, config["max-grad-norm"], norm.float())
-        self.optimizer.step()
+        if config["max-ratio"] and torch.cat(ratios).mean() > config["max-ratio"]:
+            self.skipped += 1
+        else:
+            self.optimizer.step()
         return loss.item(), norm.item(), clipped
+
+
+def value_head(config: dict[str, Any], width: int) -> torch.nn.Module:
+    is_linear = config["value-head"] == "linear"
+    output = torch.nn.Linear(width if is_linear else 2 * width, 1)
+    for parameter in output.parameters():
+        parameter.data.zero_()
+    if is_linear:
+        return output
+    hidden, stored = torch.nn.Linear(width, 2 * width), load_file(Path(config["model"]) / "model.safetensors")
+    hidden.load_state_dict({name: stored[f"value_head.hidden.{name}"] for name in ["weight", "bias"]})
+    return torch.nn.Sequential(hidden, torch.nn.ReLU(), output)
+
+
+def top_modules(model: Any, layers: int) -> list[torch.nn.Module]:
+    """Of GPT-2 or T5."""
+    is_tied = model.lm_head.weight is model.get_input_embeddings().weight
+    head = [] if is_tied else [model.lm_head]
+    if model.config.is_encoder_decoder:
+        return [*model.decoder.block[-layers:], model.decoder.final_layer_norm, *head]
+    return [*model.transformer.h[-layers:], model.transformer.ln_f, *head]
+
+
+def mean_figures(rollouts: list[Rollout]) -> dict[str, float]:
+    names = sorted({name for rollout in rollouts for name in rollout.figures})
+    return {name: fmean(rollout.figures[name] for rollout in rollouts if name in rollout.figures) for name in names}
 
 
 def pick(log_probs: torch.Tensor, tokens: list[int]) -> torch.Tensor:
@@ -139,15 +169,22 @@ def main() -> None:
     run = Path(sys.argv[1])
     config = tomllib.loads((run / "config.toml").read_text())
     lines = [json.loads(line) for line in (run / "rollouts.jsonl").open()]
-    replay, steps, rounds = Replay(config), [], []
+    rows = pq.read_table(config["data"]).to_pylist()
+    manifest = json.loads(pq.read_metadata(config["data"]).metadata.get(b"rlhf", "{}"))
+    has_control = manifest.get("recipe", {}).get("options", {}).get("control", False)
+    replay, steps, rounds = Replay(config, has_control), [], []
     count, size = config["rollouts"], config["batch-size"]
     for first in range(0, len(lines), count):
-        rollouts = [replay.measure(line["prompt_ids"], line["response_ids"]) for line in lines[first : first + count]]
+        rollouts = [
+            replay.measure(rows[place // config["group-size"] % len(rows)], lines[place]["response_ids"])
+            for place in range(first, first + count)
+        ]
         replay.estimate(list(filter(replay.is_learned, rollouts)))
-        clipped = []
+        clipped, replay.skipped = [], 0
         for start in [*range(0, count, size)] * config["ppo-epochs"]:
             loss, norm, flags = replay.update(list(filter(replay.is_learned, rollouts[start : start + size])))
             steps.append({"loss": loss, "grad_norm": norm})
+            replay.schedule.step()
             clipped += flags
         kl = sum(rollout.kl.sum().item() for rollout in rollouts) / count
         rounds.append(
@@ -159,6 +196,8 @@ def main() -> None:
                 "clip_fraction": sum(clipped) / len(clipped),
                 "response_length": sum(len(rollout.response) for rollout in rollouts) / count,
                 "cut_off": sum(not rollout.finished for rollout in rollouts) / count,
+                "skipped_batches": replay.skipped,
+                **mean_figures(rollouts),
             }
         )
         if config["kl-target"]:

@@ -27,6 +27,8 @@ struct State {
     requests: usize,
     token: Option<String>,
     pause: Duration,
+    /// The most bytes of a file that are sent.
+    cut: Option<usize>,
 }
 
 impl MockHub {
@@ -70,6 +72,11 @@ impl MockHub {
         self.state.lock().unwrap().pause = pause;
     }
 
+    /// From now on, sends no more than this of any file, while announcing all of it.
+    pub fn cut_off(&self, bytes: Option<usize>) {
+        self.state.lock().unwrap().cut = bytes;
+    }
+
     /// How many requests have come.
     pub fn requests(&self) -> usize {
         self.state.lock().unwrap().requests
@@ -97,7 +104,8 @@ fn answer(request: Request, state: &Mutex<State>) {
     let mut headers = vec![Header::from_bytes("ETag", format!("\"{:x}\"", hasher.finish())).unwrap()];
     // Like a mirror, it names no commit for a missing file.
     headers.extend((status == 200).then(|| Header::from_bytes("X-Repo-Commit", COMMIT).unwrap()));
-    let (length, body) = (body.len(), Slow(io::Cursor::new(body), state.pause));
+    let sent = body[..body.len().min(state.cut.unwrap_or(usize::MAX))].to_vec();
+    let (length, body) = (body.len(), Slow(io::Cursor::new(sent), state.pause));
     drop(state);
     let response = Response::new(status.into(), headers, body, Some(length), None);
     let _ = request.respond(response.with_chunked_threshold(usize::MAX));

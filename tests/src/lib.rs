@@ -5,6 +5,7 @@
 
 mod hub;
 mod run;
+mod server;
 mod table;
 
 use std::path::{Path, PathBuf};
@@ -14,6 +15,7 @@ use serde_json::Value;
 
 pub use hub::MockHub;
 pub use run::{Outcome, Run, Scratch, program};
+pub use server::{MockServer, Received};
 pub use table::{Table, int_lists, write_parquet};
 
 /// A path from the repository's root.

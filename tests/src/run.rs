@@ -66,6 +66,15 @@ impl Scratch {
             .collect()
     }
 
+    /// Holds a PPO run to a recorded case: the responses that the oracle replayed, and its figures.
+    #[track_caller]
+    pub fn assert_replay(&self, run: &str, case: &Value) {
+        let rollouts = self.json_lines(&format!("{run}/rollouts.jsonl"));
+        let responses = Value::from_iter(rollouts.iter().map(|line| line["response_ids"].clone()));
+        assert_eq!(responses, case["responses"], "{run}");
+        self.assert_events(run, case);
+    }
+
     /// Holds a PPO run's steps and rounds to every figure that the oracle printed.
     #[track_caller]
     pub fn assert_events(&self, run: &str, oracle: &Value) {
@@ -93,7 +102,12 @@ impl Scratch {
 
     /// Copies the files of `fixtures/models/NAME` to the folder `NAME`.
     pub fn with_model(self, name: &str) -> Self {
-        for entry in fs::read_dir(crate::fixture(&format!("models/{name}"))).unwrap().map(Result::unwrap) {
+        self.with_fixtures(&format!("models/{name}"), name)
+    }
+
+    /// Copies the files of `fixtures/FOLDER` to the folder `name`.
+    pub fn with_fixtures(self, folder: &str, name: &str) -> Self {
+        for entry in fs::read_dir(crate::fixture(folder)).unwrap().map(Result::unwrap) {
             self.write(&format!("{name}/{}", entry.file_name().display()), fs::read(entry.path()).unwrap());
         }
         self
@@ -125,11 +139,17 @@ impl Scratch {
         self.run(program("rlhf-train"), line)
     }
 
-    /// Any program, run in this folder. The hub is off and its cache empty, unless the [`Run`] says otherwise.
+    /// Any program, run in this folder. The hub is off, its cache empty and no GPU visible, unless
+    /// the [`Run`] says otherwise.
     pub fn run(&self, program: impl AsRef<OsStr>, line: &str) -> Run {
         let mut command = Command::new(program);
         command.current_dir(self.root()).args(line.split_whitespace());
-        Run(command).env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", self.path(".hub"))
+        command.env_remove("RLHF_REWARD_KEY");
+        Run(command)
+            .env("NO_PROXY", "127.0.0.1")
+            .env("HF_HUB_OFFLINE", "1")
+            .env("HF_HUB_CACHE", self.path(".hub"))
+            .env("CUDA_VISIBLE_DEVICES", "")
     }
 }
 
@@ -163,7 +183,7 @@ impl Run {
         for name in ["HF_HUB_OFFLINE", "HF_TOKEN", "HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"] {
             self.0.env_remove(name);
         }
-        self.env("HF_ENDPOINT", url).env("HF_TOKEN_PATH", "").env("NO_PROXY", "127.0.0.1")
+        self.env("HF_ENDPOINT", url).env("HF_TOKEN_PATH", "")
     }
 
     /// Uses the user's own hub and cache.
@@ -194,6 +214,14 @@ impl Run {
         };
         assert!(!outcome.stderr.contains("panicked at"), "{}", outcome.stderr);
         outcome
+    }
+
+    /// Asserts success, and gives the most resident memory in bytes.
+    #[track_caller]
+    pub fn peak_bytes(mut self) -> f64 {
+        let usage = wait4::Wait4::wait4(self.0.stdout(std::process::Stdio::null()).spawn().unwrap()).unwrap();
+        assert!(usage.status.success(), "{:?}", self.0);
+        usage.rusage.maxrss as f64
     }
 
     /// Asserts success.

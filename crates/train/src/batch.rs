@@ -1,7 +1,7 @@
 //! What the methods share: cutting a batch into pieces, scoring answers, and turning a loss into gradients.
 
 use anyhow::Result;
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{Device, Tensor, Var};
 use rlhf_ops::{Forest, Gradients, Tape, Value};
 
 /// Runs of items with at most `budget` tokens each. A longer item goes alone.
@@ -46,23 +46,19 @@ pub fn backpropagate<const N: usize>(
     gradients: &mut Gradients,
     loss: impl FnOnce([&Tensor; N]) -> candle_core::Result<Tensor>,
 ) -> Result<f64> {
-    let variables = outputs.iter().map(|output| Var::from_tensor(&doubled(output)?));
-    let variables = variables.collect::<candle_core::Result<Vec<_>>>()?;
+    let variables = outputs.iter().map(|output| Ok(Var::from_tensor(&output.array().to_tensor()?)?));
+    let variables = variables.collect::<Result<Vec<_>>>()?;
     let loss = loss(std::array::from_fn(|index| variables[index].as_tensor()))?;
     let slopes = loss.backward()?;
     let mut seeds = Vec::new();
     for (output, variable) in outputs.into_iter().zip(&variables) {
         // candle gives no gradient for a term whose weight is zero.
         if let Some(slope) = slopes.get(variable) {
-            seeds.push((output, slope.to_dtype(DType::F32)?));
+            seeds.push((output, slope.clone()));
         }
     }
     tape.backward(seeds, gradients)?;
     Ok(loss.to_scalar()?)
-}
-
-pub fn doubled(value: &Value) -> candle_core::Result<Tensor> {
-    value.tensor().to_dtype(DType::F64)
 }
 
 /// A `[rows, 1]` tensor, the shape of per-token outputs.

@@ -1,38 +1,48 @@
 //! What a run works with, checked to fit together before any weight is read.
 
 use anyhow::{Context, Result, ensure};
-use rlhf_format::{Manifest, PreparedFile, Survey};
+use rlhf_format::{Kind, Manifest, PreparedFile, Survey};
 use rlhf_hub::Repo;
-use rlhf_models::{Model, Task};
+use rlhf_models::{Model, Sampler, Task};
+use rlhf_ops::vocabulary::Filter;
+use rlhf_ops::{Device, Tape, Weights};
 use rlhf_text::Tokenizer;
 
 use crate::data::Data;
+use crate::memory::Budget;
 use crate::settings::Settings;
 
 pub struct Job {
     pub settings: Settings,
+    pub device: Device,
+    pub budget: Budget,
     pub data: Data,
     pub repo: Repo,
     pub model: Model,
     pub tokenizer: Tokenizer,
-    /// The token that ends an answer.
-    pub end_of_turn: Option<u32>,
+    /// The tokens that end an answer, the data's own first.
+    pub stops: Vec<u32>,
     /// The longest row, trained on or held out: where it is, and its tokens.
     pub longest_row: (String, usize),
 }
 
 impl Job {
-    pub fn open(mut settings: Settings, file: PreparedFile, task: Task) -> Result<Self> {
+    pub fn open(mut settings: Settings, file: PreparedFile, kind: Kind, task: Task) -> Result<Self> {
+        let device = settings.run.device.open()?;
+        let budget = Budget::new(device, &settings.optimizer);
         let repo = Repo::model(settings.run.model.as_deref().context("no model is named")?)?;
         settings.run.model = Some(repo.name().into());
-        let tokenizer = Tokenizer::load(&repo)?;
+        let mut tokenizer = Tokenizer::load(&repo)?;
         if let Some(manifest) = file.manifest() {
             check_vocabulary(&file, manifest, &repo, &tokenizer)?;
+            manifest.chat_template.iter().for_each(|source| tokenizer.set_chat_template(source));
         }
         let end_of_turn =
             file.manifest().map_or(tokenizer.special().eos, |manifest| manifest.special_ids.end_of_turn);
         let model = Model::describe(&repo, task, settings.optimizer.unfrozen_layers.into())?;
-        let data = Data::new(file, &settings)?;
+        let others = model.end_tokens(&repo)?.into_iter().filter(|&token| Some(token) != end_of_turn);
+        let stops = end_of_turn.into_iter().chain(others).collect();
+        let data = Data::new(file, kind, &settings)?;
 
         let (name, shape) = (repo.name(), model.shape());
         let mut longest_row = (String::new(), 0);
@@ -55,7 +65,7 @@ impl Job {
                 longest_row = (place, tokens);
             }
         }
-        Ok(Self { settings, data, repo, model, tokenizer, end_of_turn, longest_row })
+        Ok(Self { settings, device, budget, data, repo, model, tokenizer, stops, longest_row })
     }
 
     /// The seed of one random stream. No stream depends on how much another has drawn.
@@ -63,11 +73,36 @@ impl Job {
         xxhash_rust::xxh3::xxh3_64_with_seed(format!("{purpose} {index}").as_bytes(), self.settings.run.seed)
     }
 
+    /// For a pass that is learned from.
+    pub fn tape<'a>(&self, weights: &'a Weights) -> Tape<'a> {
+        if self.settings.optimizer.recompute == Some(true) {
+            Tape::recomputing(weights)
+        } else {
+            Tape::recording(weights)
+        }
+    }
+
+    /// Takes the likeliest token each time.
+    pub fn greedy(&self) -> Sampler<'_> {
+        Sampler {
+            temperature: 1.0,
+            filter: Filter::GREEDY,
+            stops: &self.stops,
+            cache_bytes: self.budget.cache_bytes(),
+        }
+    }
+
     /// The steps that `--steps` and `--epochs` allow, for a method that takes one batch of rows a step.
     pub fn steps_over_rows(&self) -> usize {
         let per_epoch = self.data.rows().div_ceil(self.settings.optimizer.batch_size);
         let by_epochs = self.settings.run.epochs.map(|epochs| epochs.saturating_mul(per_epoch));
         by_epochs.into_iter().chain(self.settings.run.steps).min().unwrap_or(per_epoch)
+    }
+
+    /// The rows that such a method has taken after so many steps.
+    pub fn rows_taken(&self, steps: usize) -> usize {
+        let (rows, size) = (self.data.rows(), self.settings.optimizer.batch_size);
+        steps / rows.div_ceil(size) * rows + steps % rows.div_ceil(size) * size
     }
 }
 

@@ -2,33 +2,85 @@
 //!
 //! `settings` layers the defaults, a preset, a config and the flags. `job` opens the data and the
 //! model and checks that they fit. `trainer` is the one loop; it knows no method. A `method` turns
-//! batches into gradients, and knows no model family.
+//! batches into gradients, and knows no model family. `run` is what a run leaves on disk, and `using`
+//! has the commands that use a model without training it.
 
 mod batch;
 mod data;
+mod device;
+mod doctor;
+mod interrupt;
 mod job;
 mod memory;
 mod method;
+mod progress;
 mod report;
 mod reward;
-mod run_folder;
+mod run;
 mod schedule;
 mod settings;
 mod trainer;
+mod using;
 
 use anyhow::Result;
-use clap::ArgMatches;
+use clap::{ArgMatches, FromArgMatches};
 
+use crate::doctor::Doctor;
 use crate::method::{Dpo, MethodName, Ppo, Prm};
+use crate::report::Compare;
+use crate::run::RunFolder;
+use crate::settings::{Layer, Settings, resolve, resolve_resumed};
 pub use crate::settings::{command, config_schema};
+use crate::using::{Eval, Generate, Score};
+
+/// Evaluates `$work` with `$method` as the type of the method that the settings name.
+macro_rules! with_method {
+    ($settings:expr, $method:ident => $work:expr) => {
+        match $settings.method() {
+            MethodName::Ppo => {
+                type $method = Ppo;
+                $work
+            }
+            MethodName::Dpo => {
+                type $method = Dpo;
+                $work
+            }
+            MethodName::Prm => {
+                type $method = Prm;
+                $work
+            }
+        }
+    };
+}
 
 /// Does what the arguments of [`command`] ask.
 pub fn run(arguments: &ArgMatches) -> Result<()> {
-    let (settings, file) = settings::resolve(arguments)?;
-    rlhf_ops::start_threads(settings.run.threads.map_or(0, usize::from))?;
-    match settings.method() {
-        MethodName::Ppo => trainer::train::<Ppo>(settings, file),
-        MethodName::Dpo => trainer::train::<Dpo>(settings, file),
-        MethodName::Prm => trainer::train::<Prm>(settings, file),
+    let (name, arguments) = arguments.subcommand().unwrap_or(("", arguments));
+    let flags = Layer::typed(arguments);
+    let plain = || with_threads(flags.config()?.under(flags.clone()).settings()?);
+    match name {
+        "doctor" => Doctor::from_arg_matches(arguments)?.run(),
+        "report" => Compare::from_arg_matches(arguments)?.run(),
+        "generate" => Generate::from_arg_matches(arguments)?.run(plain()?),
+        "score" => Score::from_arg_matches(arguments)?.run(plain()?),
+        "eval" => {
+            let (settings, file) = resolve(flags.clone(), flags.config()?, None)?;
+            let eval =
+                Eval::from_arg_matches(arguments)?.starting_from(flags.config()?.settings()?.run.model);
+            with_method!(settings, M => eval.run::<M>(with_threads(settings)?, file))
+        }
+        _ => {
+            let resumed = flags.settings()?.run.resume.map(|run| RunFolder::reopen(&run)).transpose()?;
+            let (settings, file) = match &resumed {
+                Some(folder) => resolve_resumed(folder.path(), flags)?,
+                None => resolve(flags.clone(), flags.config()?, None)?,
+            };
+            with_method!(settings, M => trainer::train::<M>(with_threads(settings)?, file, resumed))
+        }
     }
+}
+
+fn with_threads(settings: Settings) -> Result<Settings> {
+    rlhf_ops::start_threads(settings.run.threads.map_or(0, usize::from))?;
+    Ok(settings)
 }

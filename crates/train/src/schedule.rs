@@ -14,11 +14,13 @@ pub fn rate(settings: &OptimizerSettings, step: usize, steps: usize) -> f64 {
     if step <= warmup {
         return settings.lr * step as f64 / warmup as f64;
     }
-    let progress = (step - warmup - 1) as f64 / (steps - warmup) as f64;
+    let falling = settings.schedule_steps.unwrap_or(steps).saturating_sub(warmup).max(1);
+    let progress = ((step - warmup - 1) as f64 / falling as f64).min(1.0);
     let left = match settings.schedule {
         Curve::Constant => return settings.lr,
         Curve::Linear => 1.0 - progress,
         Curve::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
     };
-    settings.final_lr + (settings.lr - settings.final_lr) * left
+    let lowest = settings.final_lr.min(settings.lr);
+    lowest + (settings.lr - lowest) * left
 }

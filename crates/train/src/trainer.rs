@@ -1,64 +1,83 @@
 //! The one training loop.
 
-use std::time::Instant;
-
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use indicatif::HumanCount;
-use rlhf_format::{PreparedFile, Split, note, say};
+use rlhf_format::{PreparedFile, Split, UsageError, note, say};
+use rlhf_ops::cuda::OutOfMemory;
 use rlhf_ops::optimizer::Optimizer;
 use rlhf_ops::{Gradients, Weights, flops};
 
+use crate::interrupt::Interrupt;
 use crate::job::Job;
 use crate::method::{Method, Outline, Step, Turn};
-use crate::report::Report;
-use crate::run_folder::RunFolder;
-use crate::settings::Settings;
+use crate::progress::Progress;
+use crate::report::{self, History};
+use crate::reward::RewardFailure;
+use crate::run::checkpoint::{Checkpoint, Position, Snapshot, State};
+use crate::run::origin::Origin;
+use crate::run::{CONFIG, Logs, RunFolder, resume_command};
+use crate::settings::{Settings, binding, check_unchanged};
 use crate::{memory, schedule};
 
 /// This many skipped steps in a row end a run.
 const MOST_SKIPPED: usize = 3;
 
-pub fn train<M: Method>(settings: Settings, file: PreparedFile) -> Result<()> {
+/// `resumed` is the folder of a run to go on with.
+pub fn train<M: Method>(settings: Settings, file: PreparedFile, resumed: Option<RunFolder>) -> Result<()> {
     RunFolder::check(&settings)?;
-    let task = M::task(&settings);
-    let mut job = Job::open(settings, file, task)?;
-    let outline = M::plan(&mut job)?;
+    let (kind, task) = (settings.method().kind(), M::task(&settings));
+    let mut job = Job::open(settings, file, kind, task)?;
+    let (outline, plan) = M::plan(&mut job)?;
     job.settings.optimizer.warmup.get_or_insert(schedule::default_warmup(outline.steps));
+    let bytes = memory::plan(&mut job, &outline.needs);
+    let checkpoint = resumed
+        .as_ref()
+        .map(|folder| checkpoint_to_resume(folder, &job, outline.steps))
+        .transpose()?
+        .flatten();
     announce(&job, &outline);
     if job.settings.run.dry_run {
-        say(&format!("memory: about {:.1} GB", memory::estimate(&job, &outline.needs) as f64 / 1e9));
+        say(&format!("memory: about {}", memory::in_gigabytes(bytes)));
         say("");
         job.settings.to_toml()?.lines().for_each(say);
+    }
+    memory::check(&job, bytes)?;
+    if job.settings.run.dry_run {
         return Ok(());
     }
+    let least_bytes = memory::least(&job, &outline.needs);
+    let trainer = Trainer::<M>::start(job, plan, outline.steps, resumed, checkpoint);
+    trainer.and_then(Trainer::run).map_err(|error| memory::explain(error, least_bytes))
+}
 
-    let weights = job.model.load(&job.repo, job.seed("head", 0))?;
-    let method = M::start(&job, &weights)?;
-    let folder = RunFolder::create(&job.settings, Instant::now())?;
-    say(&format!("run:    {}", folder.path().display()));
-    let trainer = Trainer {
-        gradients: Gradients::zeros(job.model.layout()),
-        optimizer: Optimizer::new(job.model.layout(), job.settings.optimizer.hyperparameters()),
-        report: Report::new(outline.steps),
-        steps: outline.steps,
-        skipped: 0,
-        job,
-        method,
-        weights,
-        folder,
+fn checkpoint_to_resume(folder: &RunFolder, job: &Job, steps: usize) -> Result<Option<Checkpoint>> {
+    let Some(checkpoint) = folder.newest_checkpoint()? else {
+        let model = folder.model_path();
+        ensure!(
+            !model.exists(),
+            "the run has no checkpoint to go on from; to train its model further, start a new run with --model {}",
+            model.display()
+        );
+        let config = std::fs::read_to_string(folder.path().join(CONFIG))?;
+        check_unchanged(&job.settings, &binding(toml::from_str(&config)?))?;
+        note("the run has no checkpoint, so it starts from its first step");
+        return Ok(None);
     };
-    trainer.run()
+    check_unchanged(&job.settings, &checkpoint.state.settings)?;
+    let done = checkpoint.state.position.step;
+    ensure!(
+        done <= steps,
+        UsageError(format!("the run has done {done} steps, so it cannot end after {steps}; raise --steps"))
+    );
+    Ok(Some(checkpoint))
 }
 
 fn announce(job: &Job, outline: &Outline) {
-    let (run, layout) = (&job.settings.run, job.model.layout());
-    let count = |only_trained: bool| {
-        let params =
-            layout.entries().iter().map(|entry| entry.param).filter(|param| param.trained || !only_trained);
-        HumanCount(params.map(|param| (param.rows * param.cols) as u64).sum())
-    };
+    let (run, (all, trained)) = (&job.settings.run, job.model.layout().counts());
+    let [all, trained] = [all, trained].map(|count| HumanCount(count as u64));
     say(&format!("method: {} (preset {})", job.settings.method(), run.preset.as_deref().unwrap_or_default()));
-    say(&format!("model:  {}, training {} of {} weights", job.repo.name(), count(true), count(false)));
+    say(&format!("model:  {}, training {trained} of {all} weights", job.repo.name()));
+    say(&format!("device: {}", job.device));
     outline.reward.iter().for_each(|reward| say(&format!("reward: {reward}")));
     let (batch, rows) = (job.settings.optimizer.batch_size, job.data.rows());
     say(&format!(
@@ -80,85 +99,240 @@ struct Trainer<M> {
     weights: Weights,
     gradients: Gradients,
     optimizer: Optimizer,
+    origin: Origin,
     folder: RunFolder,
-    report: Report,
+    logs: Logs,
+    page: report::Live,
+    progress: Progress,
+    interrupt: Interrupt,
     steps: usize,
-    skipped: usize,
+    position: Position,
+    /// Whether the newest checkpoint is of this position.
+    is_saved: bool,
 }
 
 impl<M: Method> Trainer<M> {
+    fn start(
+        job: Job,
+        plan: M::Plan,
+        steps: usize,
+        resumed: Option<RunFolder>,
+        checkpoint: Option<Checkpoint>,
+    ) -> Result<Self> {
+        let (layout, device) = (job.model.layout(), job.device);
+        let mut weights = job.model.load(&job.repo, device, job.seed("head", 0))?;
+        // The method takes its reference before the checkpoint's weights replace the starting ones.
+        let mut method = M::start(&job, plan, &weights)?;
+        let origin = Origin::of(&job, &weights, method.other_models()?)?;
+        checkpoint.iter().try_for_each(|checkpoint| origin.check(&checkpoint.state.origin, &job))?;
+        let gradients = Gradients::zeros(layout, device)?;
+        let mut optimizer = Optimizer::new(layout, device, job.settings.optimizer.hyperparameters())?;
+        if let Some(checkpoint @ Checkpoint { path, state }) = &checkpoint {
+            let restored = checkpoint.restore(&job, &mut weights, &mut optimizer);
+            let restored = restored
+                .and_then(|tensors| method.restore(&job, state.position.step, &state.method, &tensors));
+            restored.with_context(|| format!("cannot resume from {}", path.display()))?;
+            job.budget.set(state.budget);
+            say(&format!("resume: after step {}", state.position.step));
+        }
+
+        let interrupt = Interrupt::watch()?;
+        let folder = match resumed {
+            Some(folder) => folder.write_config(&job.settings).map(|()| folder)?,
+            None => RunFolder::create(&job.settings)?,
+        };
+        folder.link_data(&job)?;
+        say(&format!("run:    {}", folder.path().display()));
+        let (position, logs) = match &checkpoint {
+            Some(Checkpoint { path, state }) => {
+                // The run may have been killed between saving it and these.
+                folder.adopt_model(path)?;
+                folder.prune(&state.position, job.settings.run.keep_checkpoints)?;
+                (state.position.clone(), Logs::open(&folder, &state.logs, state.elapsed_seconds)?)
+            }
+            None => (Position::default(), Logs::open(&folder, &Default::default(), 0.0)?),
+        };
+        let (page, progress) = (report::Live::new(folder.path()), Progress::new(position.step, steps));
+        let is_saved = checkpoint.is_some();
+        Ok(Self {
+            job,
+            method,
+            weights,
+            gradients,
+            optimizer,
+            origin,
+            folder,
+            logs,
+            page,
+            progress,
+            interrupt,
+            steps,
+            position,
+            is_saved,
+        })
+    }
+
     fn run(mut self) -> Result<()> {
+        let result = self.all_steps();
+        // The weights are sound, and what they have learned may have taken hours.
+        if result.as_ref().is_err_and(|error| error.is::<RewardFailure>() || error.is::<OutOfMemory>()) {
+            let message = self.save().map(|()| format!("the run stops early; {}", self.saved_so_far()));
+            self.progress.warn(&message.unwrap_or_else(|error| format!("{error:#}")));
+        }
+        self.progress.clear();
+        self.page.finish();
+        if result.as_ref().is_err_and(|error| error.chain().any(|cause| cause.is::<std::io::Error>()))
+            && !self.is_saved
+            && self.folder.has_checkpoint()
+        {
+            note(&format!(
+                "its last checkpoint is whole; to go on from there: {}",
+                resume_command(self.folder.path())
+            ));
+        }
+        result?;
+        if self.position.step < self.steps {
+            bail!("stopped after step {} of {}; {}", self.position.step, self.steps, self.saved_so_far());
+        }
+        History::read(self.folder.path()).iter().for_each(Progress::sum_up);
+        say(&format!("saved the model in {}", self.folder.model_path().display()));
+        say(&format!("report: {}", self.page.path().display()));
+        Ok(())
+    }
+
+    fn saved_so_far(&self) -> String {
+        let (model, command) = (self.folder.model_path(), resume_command(self.folder.path()));
+        format!("its model so far is saved in {}; to go on: {command}", model.display())
+    }
+
+    /// Until the last, or until it is asked to stop.
+    fn all_steps(&mut self) -> Result<()> {
         let run = &self.job.settings.run;
         let (eval_every, save_every) = (run.eval_every, run.save_every);
-        let extra_config = M::extra_config(&self.job);
-        self.evaluate(0)?;
-        for step in 1..self.steps {
-            self.step(step)?;
-            if step.is_multiple_of(save_every) && self.skipped == 0 {
-                self.folder.save_model(&self.job, &self.weights, &extra_config)?;
+        loop {
+            let step = self.position.step;
+            let is_last = step == self.steps;
+            let is_stopping = !is_last && self.interrupt.is_asked();
+            if (is_last || step.is_multiple_of(eval_every)) && !self.position.is_evaluated && !is_stopping {
+                self.evaluate()?;
             }
-            if step.is_multiple_of(eval_every) {
-                self.evaluate(step)?;
+            let is_best = self.position.best.is_some_and(|(best, _)| best == step);
+            let is_due =
+                save_every > 0 && step > 0 && step.is_multiple_of(save_every) && self.position.skipped == 0;
+            // model/ is never ahead of the checkpoints, or resuming would replace it with an earlier one.
+            let ends_with_one = is_last && (save_every > 0 || self.folder.has_checkpoint());
+            if is_stopping || is_due || ends_with_one || save_every > 0 && is_best {
+                self.save()?;
+            } else if is_last {
+                self.folder.save_model(&self.snapshot())?;
             }
+            if is_last || is_stopping {
+                return Ok(());
+            }
+            self.page.refresh();
+            self.step(step + 1)?;
         }
-        self.step(self.steps)?;
-        let model = self.folder.save_model(&self.job, &self.weights, &extra_config)?;
-        self.evaluate(self.steps)?;
-        self.report.finish();
-        say(&format!("saved the model in {}", model.display()));
-        Ok(())
+    }
+
+    fn snapshot(&self) -> Snapshot<'_> {
+        Snapshot {
+            job: &self.job,
+            weights: &self.weights,
+            extra_config: M::extra_config(&self.job),
+            step: self.position.step,
+        }
+    }
+
+    fn save(&mut self) -> Result<()> {
+        if self.is_saved {
+            return Ok(());
+        }
+        let (method, arrays) = self.method.state()?;
+        let state = State {
+            position: self.position.clone(),
+            settings: binding(self.job.settings.to_table()?),
+            origin: self.origin.clone(),
+            updates: self.optimizer.updates,
+            budget: (self.job.budget.tokens(), self.job.budget.cache_bytes()),
+            logs: self.logs.lengths()?,
+            elapsed_seconds: self.logs.elapsed_seconds(),
+            method,
+        };
+        let path = self.folder.save_checkpoint(&self.snapshot(), &self.optimizer, &arrays, &state)?;
+        self.is_saved = true;
+        self.folder.adopt_model(&path)
     }
 
     fn step(&mut self, step: usize) -> Result<()> {
         let flops_before = flops::total();
-        let turn = Turn {
-            job: &self.job,
-            weights: &self.weights,
-            folder: &self.folder,
-            is_last: step == self.steps,
-        };
-        let Step { loss, tokens, headline, round } = self.method.step(turn, &mut self.gradients)?;
+        let turn =
+            Turn { job: &self.job, weights: &self.weights, logs: &self.logs, is_last: step == self.steps };
+        let batch = self.method.next_batch(turn)?;
+        let Step { loss, tokens, is_declined, headline, round, warnings } =
+            self.job.budget.fit(|is_again| {
+                if is_again {
+                    self.gradients.clear()?;
+                }
+                self.method.learn(turn, &batch, &mut self.gradients)
+            })?;
+        (self.position.step, self.position.is_evaluated, self.is_saved) = (step, false, false);
 
-        let settings = &self.job.settings.optimizer;
-        let (norm, rate) = (self.gradients.norm(), schedule::rate(settings, step, self.steps));
-        if !(loss.is_finite() && norm.is_finite()) {
-            self.gradients.clear();
-            self.skipped += 1;
-            ensure!(
-                self.skipped < MOST_SKIPPED.min(self.steps),
-                "the loss or its gradient is not finite at step {step}; check the model's weights, or lower --lr"
-            );
-            self.report.warn(&format!("step {step} is skipped: its loss or gradient is not finite"));
+        let (norm, rate) =
+            (self.gradients.norm()?, schedule::rate(&self.job.settings.optimizer, step, self.steps));
+        if is_declined {
+            self.gradients.clear()?;
+        } else if !(loss.is_finite() && norm.is_finite()) {
+            self.gradients.clear()?;
+            self.position.skipped += 1;
+            self.warn(&format!("step {step} is skipped: its loss or gradient is not finite"))?;
+            if self.position.skipped >= MOST_SKIPPED.min(self.steps) {
+                return Err(anyhow!(
+                    "the loss or its gradient is not finite at step {step}; check the model's weights, or start again with a lower --lr"
+                ));
+            }
         } else if tokens > 0 {
-            self.skipped = 0;
-            let scale = if settings.max_grad_norm > 0.0 {
-                (settings.max_grad_norm / (norm + 1e-6)).min(1.0)
-            } else {
-                1.0
-            };
-            self.optimizer.step(&mut self.weights, &mut self.gradients, rate, scale);
+            self.position.skipped = 0;
+            let most = self.job.settings.optimizer.max_grad_norm;
+            let scale = if most > 0.0 { (most / (norm + 1e-6)).min(1.0) } else { 1.0 };
+            self.optimizer.step(&mut self.weights, &mut self.gradients, rate, scale)?;
         }
 
         let flops = (flops::total() - flops_before) as f64;
         let figures =
             [("loss", loss), ("grad_norm", norm), ("lr", rate), ("tokens", tokens as f64), ("flops", flops)];
-        self.folder.log("step", step, &figures.into())?;
-        round.map_or(Ok(()), |round| self.folder.log("round", step, &round))?;
-        self.report.step(step, &[&headline, &figures[..2]].concat());
+        let peak = self.job.device.gpu().map(|gpu| ("gpu_bytes", gpu.peak_bytes() as f64));
+        self.logs.log("step", step, &figures.into_iter().chain(peak).collect())?;
+        round.map_or(Ok(()), |round| self.logs.log("round", step, &round))?;
+        warnings.iter().try_for_each(|warning| self.warn(warning))?;
+        self.progress.step(step, &[&headline, &figures[..2]].concat());
         Ok(())
     }
 
-    fn evaluate(&mut self, step: usize) -> Result<()> {
+    fn warn(&self, message: &str) -> Result<()> {
+        self.progress.warn(message);
+        self.logs.log_with("warning", self.position.step, &Vec::new(), Some(("message", message)))
+    }
+
+    fn evaluate(&mut self) -> Result<()> {
         if self.job.data.held_out.is_none() {
             return Ok(());
         }
-        self.report.evaluating();
+        let step = self.position.step;
+        self.progress.evaluating();
         let mut evaluation = self.method.evaluate(&self.job, &self.weights)?;
         let rows = ("rows", evaluation.samples.len() as f64);
-        self.folder.log("eval", step, &[&evaluation.figures[..], &[rows]].concat())?;
+        self.logs.log("eval", step, &[&evaluation.figures[..], &[rows]].concat())?;
+        for (source, figures) in &evaluation.by_source {
+            self.logs.log_with("eval_source", step, figures, Some(("source", source)))?;
+        }
         evaluation.samples.iter_mut().for_each(|sample| sample.step = step);
-        self.folder.append("samples.jsonl", &evaluation.samples)?;
-        self.report.evaluation(step, evaluation);
+        self.logs.add_samples(&evaluation.samples)?;
+        self.progress.evaluation(step, &evaluation);
+        let merit = evaluation.merit();
+        if step > 0 && merit.is_finite() && self.position.best.is_none_or(|(_, best)| merit > best) {
+            self.position.best = Some((step, merit));
+        }
+        (self.position.is_evaluated, self.is_saved) = (true, false);
         Ok(())
     }
 }

@@ -1,6 +1,9 @@
 //! Real checkpoints and datasets, against live Python oracles. `make test-real` runs these.
 
+mod chats;
+mod families;
 mod prepared;
+mod runs;
 mod trained;
 
 use std::path::Path;

@@ -1,9 +1,7 @@
-use rlhf_hub::Repo;
-use rlhf_models::{Model, Task, Trained};
-use rlhf_ops::{Forest, Tape};
+use rlhf_models::Task;
 use rlhf_tests::{Scratch, assert_near, corpus};
-use serde_json::json;
 
+use crate::families::assert_transformers_agrees;
 use crate::{DISTILGPT2, GPT2, printed, python, recipe};
 
 const AS_THE_ORACLE: &str = "--no-shuffle --schedule constant --warmup 0 --weight-decay 0 --max-grad-norm 1";
@@ -33,28 +31,7 @@ fn assert_steps_match(scratch: &Scratch, method: &str, model: &str) {
 }
 
 fn assert_transformers_agrees_on_the_saved_model(scratch: &Scratch, task: Task) {
-    let ids: &[u32] = &[464, 2646, 373, 922, 11, 290, 314, 6151, 340, 13, 198, 50256];
-    let folder = scratch.path("run/model").display().to_string();
-    let input = scratch.write("ids.json", json!([ids]).to_string());
-    let theirs = printed(python(scratch, "tests/oracles/saved_model.py", "run/model").stdin(&input));
-    assert_eq!(theirs["texts"][0], "The film was good, and I loved it.\n");
-
-    let repo = Repo::model(&folder).unwrap();
-    let model = Model::describe(&repo, task, Trained::Nothing).unwrap();
-    let (weights, mut forest) = (model.load(&repo, 0).unwrap(), Forest::default());
-    forest.push_root(ids);
-    let rows = Vec::from_iter(0..ids.len() as u32 - u32::from(task != Task::Steps));
-    let mut tape = Tape::inference(&weights);
-    let states = model.states(&mut tape, &forest, None, &rows).unwrap();
-    let output = match model.vocabulary(1.0) {
-        Ok(vocabulary) => vocabulary.log_probs(&mut tape, &states, &ids[1..]).unwrap(),
-        Err(_) => model.head().unwrap().forward(&mut tape, &states).unwrap(),
-    };
-    let ours: Vec<f32> = output.tensor().flatten_all().unwrap().to_vec1().unwrap();
-    assert_eq!(ours.len(), theirs["outputs"][0].as_array().unwrap().len());
-    for (index, ours) in ours.into_iter().enumerate() {
-        assert_near("output", &ours.into(), &theirs["outputs"][0][index]);
-    }
+    assert_transformers_agrees(scratch, &[(GPT2, scratch.path("run/model").display().to_string(), task)]);
 }
 
 #[test]

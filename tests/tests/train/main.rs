@@ -1,11 +1,27 @@
 //! `rlhf-train`, through its command line, on the tiny models.
 
 mod bad_input;
+mod command_reward;
 mod evaluation;
+mod gpu;
+mod health;
+mod memory;
 mod oracles;
 mod outputs;
+mod own_data;
+mod pitfalls;
+mod presets;
+mod report;
+mod resume;
+mod rewards;
+mod server_reward;
 mod settings;
+mod using;
 
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::{ArrayRef, StringArray};
 use rlhf_tests::{Scratch, expected, int_lists, write_parquet};
 use serde_json::Value;
 
@@ -35,6 +51,40 @@ fn on(method: &str) -> String {
         "--data {method}.parquet --model gpt2 --method {method} --batch-size 4{}",
         if method == "ppo" { reward } else { "" }
     )
+}
+
+/// Makes `ppo.parquet` and its held-out file hold these prompts with their targets. Rewards read that text,
+/// and the model sees one token in its place.
+fn write_prompts(scratch: &Scratch, rows: &[(&str, &str)], others: &[(&str, ArrayRef)]) {
+    let texts = |texts: Vec<&str>| Arc::new(StringArray::from(texts)) as ArrayRef;
+    let (prompts, targets) = rows.iter().copied().unzip();
+    let ids = int_lists((0..rows.len() as i64).map(|row| [row % 300]));
+    let columns = [("prompt", texts(prompts)), ("prompt_ids", ids), ("target", texts(targets))];
+    for name in ["ppo.parquet", "ppo.eval.parquet"] {
+        write_parquet(scratch.path(name), &[&columns, others].concat());
+    }
+}
+
+/// The flags for two rounds of one step on `ppo.parquet`, into `run`, short of a reward.
+const UNREWARDED: &str = "--data ppo.parquet --model gpt2 --no-shuffle --new-tokens 9 --rollouts 4 --ppo-epochs 1 \
+    --rounds 2 --out run";
+
+/// Like [`scratch`], with each method's rows held out too.
+fn with_held_out() -> Scratch {
+    let scratch = scratch();
+    for method in METHODS {
+        scratch.write(&format!("{method}.eval.parquet"), scratch.read(&format!("{method}.parquet")));
+    }
+    scratch
+}
+
+#[track_caller]
+fn wait_until(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never came about");
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 fn figures(scratch: &Scratch, run: &str, event: &str, name: &str) -> Vec<f64> {

@@ -4,7 +4,7 @@
 use std::f64::consts::LN_2;
 
 use rlhf_tests::{assert_near, expected};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{METHODS, figures, on, scratch, write_columns};
 
@@ -41,12 +41,7 @@ fn ppo_matches_pytorch_replaying_its_rollouts() {
         for piece in [40, 9999] {
             let (run, flags) = (format!("run-{index}-{piece}"), case["flags"].as_str().unwrap());
             scratch.train(&format!("{} {flags} --piece-tokens {piece} --out {run}", on("ppo"))).ok();
-            let rollouts = scratch.json_lines(&format!("{run}/rollouts.jsonl"));
-            assert_eq!(
-                Value::from_iter(rollouts.iter().map(|line| line["response_ids"].clone())),
-                case["responses"]
-            );
-            scratch.assert_events(&run, case);
+            scratch.assert_replay(&run, case);
         }
     }
 }

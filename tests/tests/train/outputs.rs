@@ -31,7 +31,19 @@ fn a_run_folder_holds_its_files_and_nothing_half_written() {
         let mut names: Vec<_> =
             scratch.path(method).read_dir().unwrap().map(|entry| entry.unwrap().file_name()).collect();
         names.sort();
-        assert_eq!(names, ["config.toml", "metrics.jsonl", "model", "samples.jsonl"]);
+        assert_eq!(
+            names,
+            [
+                ".lock",
+                "checkpoints",
+                "config.toml",
+                "metrics.jsonl",
+                "model",
+                "report.html",
+                "samples.jsonl",
+                "tensorboard"
+            ]
+        );
         assert!(figures(&scratch, method, "step", "elapsed_s").is_sorted());
         assert!(scratch.events(method, "step").iter().all(|line| line["tokens"].as_u64() > Some(0)));
     }

@@ -96,7 +96,7 @@ fn a_wrong_setting_is_a_wrong_call_that_names_the_right_one() {
         ("dpo", "--lr -1", "0 or more"),
         ("dpo", "--lr nan", "--lr"),
         ("dpo", "--batch-size 0", "--batch-size"),
-        ("dpo", "--device cuda", "only on a CPU"),
+        ("dpo", "--device cpu --dtype bf16", "needs a GPU"),
         ("ppo", "--temperature 0", "above 0"),
         ("ppo", "--group-size 4", "--rollouts 6 is not a multiple"),
         ("ppo", "--ignore-eos --truncated mask", "--truncated must be keep"),
@@ -149,5 +149,25 @@ fn the_rate_warms_up_and_then_follows_its_schedule() {
         let rates =
             figures(&scratch, schedule, "step", "lr").into_iter().map(|rate| (rate * 1e9).round() / 1e3);
         assert_eq!(Vec::from_iter(rates), [&[2.5, 5.0][..], &after].concat());
+    }
+}
+
+#[test]
+fn a_schedule_never_climbs_to_its_final_rate() {
+    let scratch = scratch();
+    scratch
+        .train(&format!("{} --steps 3 --lr 1e-7 --final-lr 1e-6 --schedule cosine --out run", on("prm")))
+        .ok();
+    assert_eq!(figures(&scratch, "run", "step", "lr"), [1e-7; 3]);
+}
+
+#[test]
+fn another_optimizers_flag_is_a_wrong_call() {
+    let scratch = scratch();
+    for (flags, words) in [
+        ("--rmsprop-alpha 0.5", "--optimizer rmsprop"),
+        ("--optimizer rmsprop --adam-beta2 0.5", "--adam-beta2"),
+    ] {
+        scratch.train(&format!("{} {flags}", on("prm"))).fails(2, &[words]);
     }
 }

@@ -5,14 +5,14 @@ use anyhow::Result;
 use candle_core::{Device, Tensor};
 use clap::{Args, ValueEnum};
 use rlhf_format::PreferenceRow;
-use rlhf_models::{Prompt, Sampler, Task};
-use rlhf_ops::vocabulary::Filter;
+use rlhf_models::{Prompt, Stored, Task, Trunk};
 use rlhf_ops::{Gradients, Tape, Value, Weights};
 use schemars::JsonSchema;
 use serde::Serialize;
+use serde_json::value::RawValue;
 
 use super::{Evaluation, Method, Outline, Sample, Step, Turn};
-use crate::batch::{Answers, backpropagate, column, doubled, mean, pieces};
+use crate::batch::{Answers, backpropagate, column, mean, pieces};
 use crate::data::Stream;
 use crate::job::Job;
 use crate::memory::Needs;
@@ -67,7 +67,7 @@ struct Pairs {
     /// For each scored token: its pair, and 1 if it is chosen or -1 if rejected.
     owners: Tensor,
     signs: Tensor,
-    trunk: Option<Tensor>,
+    trunk: Option<Trunk>,
 }
 
 impl Pairs {
@@ -78,7 +78,7 @@ impl Pairs {
     ) -> impl Iterator<Item = Result<Self>> {
         let tokens =
             |row: &PreferenceRow| row.prompt_ids.len() + row.chosen_ids.len() + row.rejected_ids.len() - 2;
-        pieces(rows, job.settings.optimizer.piece_tokens, tokens).map(|rows| {
+        pieces(rows, job.budget.tokens(), tokens).map(|rows| {
             let (mut answers, mut owners, mut signs) = (Answers::default(), Vec::new(), Vec::new());
             for (pair, row) in (0u32..).zip(rows) {
                 answers.push(&row.prompt_ids, &[&row.chosen_ids, &row.rejected_ids]);
@@ -96,47 +96,83 @@ impl Pairs {
         })
     }
 
-    fn log_probs<'a>(&'a self, job: &Job, tape: &mut Tape<'a>) -> Result<Value> {
+    fn log_probs(&self, job: &Job, tape: &mut Tape) -> Result<Value> {
         let states = job.model.states(tape, &self.answers.forest, self.trunk.as_ref(), &self.answers.rows)?;
-        Ok(job.model.vocabulary(1.0)?.log_probs(tape, &states, &self.answers.targets)?)
+        job.model.vocabulary(1.0)?.log_probs(tape, &states, &self.answers.targets)
     }
 
     fn margins(&self, log_probs: &Tensor) -> candle_core::Result<Tensor> {
         column(vec![0.0; self.count])?.index_add(&self.owners, &(log_probs * &self.signs)?, 0)
     }
 
-    fn margins_under(&self, job: &Job, weights: &Weights) -> Result<Tensor> {
-        Ok(self.margins(&doubled(&self.log_probs(job, &mut Tape::inference(weights))?)?)?)
+    fn margins_of(&self, log_probs: &Value) -> Result<Tensor> {
+        Ok(self.margins(&log_probs.array().to_tensor()?)?)
     }
 }
 
 impl Method for Dpo {
+    type Batch = Vec<PreferenceRow>;
+    type Plan = ();
+
     fn task(_: &Settings) -> Task {
         Task::Language(None)
     }
 
-    fn plan(job: &mut Job) -> Result<Outline> {
-        let held_out = job.data.held_out.as_ref().map_or(0, |file| file.rows() as usize);
+    fn plan(job: &mut Job) -> Result<(Outline, ())> {
+        let held_out = job.data.held_out_parts().into_iter().map(|(_, rows)| rows.count()).sum::<usize>();
         let generated = held_out * (job.longest_row.1 + job.settings.dpo.eval_new_tokens);
-        let passing_bytes = job.model.shape().cache_bytes(generated);
-        let needs =
-            Needs { row_tokens: 2 * job.longest_row.1, has_reference: true, other_bytes: 0, passing_bytes };
-        Ok(Outline { steps: job.steps_over_rows(), length_detail: String::new(), reward: None, needs })
+        let passing_bytes = generated.saturating_mul(job.model.cache_bytes_per_token(job.device.precision()));
+        let needs = Needs {
+            row_tokens: 2 * job.longest_row.1,
+            batch: job.data.largest_batch(job.settings.optimizer.batch_size, 0)?,
+            has_reference: true,
+            other_bytes: 0,
+            passing_bytes,
+        };
+        Ok((
+            Outline {
+                steps: job.steps_over_rows(),
+                length_detail: String::new(),
+                reward: None,
+                reads_reference: true,
+                needs,
+            },
+            (),
+        ))
     }
 
-    fn start(job: &Job, weights: &Weights) -> Result<Self> {
+    fn start(job: &Job, (): (), weights: &Weights) -> Result<Self> {
         let held_out = job.data.held_out_rows()?;
-        Ok(Self { rows: job.data.stream(), reference: weights.clone(), held_out, reference_margins: None })
+        Ok(Self {
+            rows: job.data.stream(0),
+            reference: weights.snapshot()?,
+            held_out,
+            reference_margins: None,
+        })
     }
 
-    fn step(&mut self, Turn { job, weights, .. }: Turn, gradients: &mut Gradients) -> Result<Step> {
-        let rows: Vec<PreferenceRow> = self.rows.batch(job.settings.optimizer.batch_size)?;
+    fn restore(&mut self, job: &Job, steps: usize, _: &RawValue, _: &Stored) -> Result<()> {
+        self.rows = job.data.stream(job.rows_taken(steps));
+        Ok(())
+    }
+
+    fn next_batch(&mut self, turn: Turn) -> Result<Self::Batch> {
+        self.rows.batch(turn.job.settings.optimizer.batch_size)
+    }
+
+    fn learn(
+        &mut self,
+        Turn { job, weights, .. }: Turn,
+        rows: &Self::Batch,
+        gradients: &mut Gradients,
+    ) -> Result<Step> {
         let mut step = Step::default();
-        for pairs in Pairs::all(job, weights, &rows) {
+        for pairs in Pairs::all(job, weights, rows) {
             let pairs = pairs?;
-            let reference = pairs.margins_under(job, &self.reference)?;
-            let mut tape = Tape::recording(weights);
+            let reference = pairs.log_probs(job, &mut Tape::inference(&self.reference))?;
+            let mut tape = job.tape(weights);
             let log_probs = pairs.log_probs(job, &mut tape)?;
+            let reference = pairs.margins_of(&reference)?;
             step.tokens += pairs.answers.forest.len();
             step.loss += backpropagate(tape, [&log_probs], gradients, |[log_probs]| {
                 job.settings.dpo.losses(&(pairs.margins(log_probs)? - reference)?)?.sum_all()?
@@ -147,21 +183,23 @@ impl Method for Dpo {
     }
 
     fn evaluate(&mut self, job: &Job, weights: &Weights) -> Result<Evaluation> {
-        let margins =
-            Pairs::all(job, weights, &self.held_out).map(|pairs| pairs?.margins_under(job, weights));
-        let margins = Tensor::cat(&margins.collect::<Result<Vec<_>>>()?, 0)?;
-        // The first evaluation comes before the first step, when the model is still the reference.
-        let gains = (&margins - &*self.reference_margins.get_or_insert_with(|| margins.clone()))?;
-        let loss = job.settings.dpo.losses(&gains)?.mean_all()?.to_scalar()?;
+        let margins = |weights| {
+            job.budget.fit(|_| {
+                let margins = Pairs::all(job, weights, &self.held_out).map(|pairs| {
+                    let pairs = pairs?;
+                    pairs.margins_of(&pairs.log_probs(job, &mut Tape::inference(weights))?)
+                });
+                Ok(Tensor::cat(&margins.collect::<Result<Vec<_>>>()?, 0)?)
+            })
+        };
+        let reference = self.reference_margins.clone().map_or_else(|| margins(&self.reference), Ok)?;
+        let gains = (margins(weights)? - &reference)?;
+        self.reference_margins = Some(reference);
+        let losses: Vec<f64> = job.settings.dpo.losses(&gains)?.flatten_all()?.to_vec1()?;
         let rewards: Vec<f64> = (gains * job.settings.dpo.beta)?.flatten_all()?.to_vec1()?;
-        let mut figures = vec![
-            ("loss", loss),
-            ("accuracy", mean(rewards.iter().map(|&reward| u8::from(reward > 0.0)))),
-            ("margin", mean(rewards)),
-        ];
 
         let mut samples = Vec::new();
-        let mut answers = greedy_answers(job, weights, &self.held_out)?.into_iter();
+        let mut answers = job.budget.fit(|_| greedy_answers(job, weights, &self.held_out))?.into_iter();
         for row in &self.held_out {
             samples.push(Sample {
                 prompt: Some(job.tokenizer.decode(&row.prompt_ids)?),
@@ -170,13 +208,21 @@ impl Method for Dpo {
                 ..Sample::default()
             });
         }
-        if job.settings.dpo.eval_new_tokens > 0 {
-            let plain = |text: &str| text.trim().to_lowercase();
-            let is_exact =
-                |sample: &Sample| sample.target.as_deref().map(plain) == Some(plain(&sample.completion));
-            figures.push(("exact_match", mean(samples.iter().map(|sample| u8::from(is_exact(sample))))));
-        }
-        Ok(Evaluation { figures, samples })
+        let plain = |text: &str| text.trim().to_lowercase();
+        let is_exact =
+            |sample: &Sample| sample.target.as_deref().map(plain) == Some(plain(&sample.completion));
+        Ok(Evaluation::new(job, samples, |samples, rows| {
+            let rewards = rewards[rows.clone()].iter().copied();
+            let mut figures = vec![
+                ("loss", mean(losses[rows].iter().copied())),
+                ("accuracy", mean(rewards.clone().map(|reward| u8::from(reward > 0.0)))),
+                ("margin", mean(rewards)),
+            ];
+            if job.settings.dpo.eval_new_tokens > 0 {
+                figures.push(("exact_match", mean(samples.iter().map(|sample| u8::from(is_exact(sample))))));
+            }
+            figures
+        }))
     }
 }
 
@@ -185,11 +231,10 @@ fn greedy_answers(job: &Job, weights: &Weights, rows: &[PreferenceRow]) -> Resul
     if most == 0 {
         return Ok(Vec::new());
     }
-    let room = |row: &PreferenceRow| most.min(job.model.shape().context - row.prompt_ids.len());
+    let room = |row: &PreferenceRow| most.min(job.model.room_after(row.prompt_ids.len()));
     let prompts: Vec<_> = rows
         .iter()
         .map(|row| Prompt { tokens: &row.prompt_ids, new_tokens: room(row), seeds: vec![0] })
         .collect();
-    let sampler = Sampler { temperature: 1.0, filter: Filter::GREEDY, stop: job.end_of_turn };
-    job.model.generate(weights, sampler, &prompts, |response| response.tokens())
+    job.model.generate(weights, job.greedy(), &prompts, |response| response.tokens())
 }

@@ -1,66 +1,99 @@
-//! The probability that a text classifier gives one label.
+//! The probability or the logit that a text classifier gives one label.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail, ensure};
+use candle_core::Tensor;
 use rlhf_format::UsageError;
 use rlhf_hub::Repo;
 use rlhf_models::{Model, Task, Trained};
 use rlhf_ops::{Forest, Tape, Weights};
 use rlhf_text::Tokenizer;
 
-use super::{Reward, RewardOutline, RewardSettings, Scores};
-use crate::batch::{doubled, pieces};
+use super::settings::{Output, needed};
+use super::{Exchange, Plan, Reward, RewardSettings, Scores, first_target, frozen_bytes};
+use crate::batch::{mean, pieces};
+use crate::job::Job;
+use crate::method::Figures;
 
-/// Nothing is kept for a backward pass, so a piece can be as large as keeps the products fast.
-const PIECE_TOKENS: usize = 2048;
+const USER: &str = "--reward classifier";
+/// The label that stands for each row's own.
+const TARGET: &str = "{target}";
+const NEGATIVE: &str = "negative";
+const POSITIVE: &str = "positive";
+/// Each control token, and what P(positive) after it is logged as.
+const CONTROLS: [(&str, &str); 2] = [("0", "prob_positive_0"), ("1", "prob_positive_1")];
 
-pub struct Classifier {
+struct Classifier {
     model: Model,
     weights: Weights,
     tokenizer: Tokenizer,
-    class: usize,
+    /// `None` for each row's target.
+    class: Option<usize>,
+    output: Output,
+}
+
+pub fn plan(settings: &mut RewardSettings, job: &Job) -> Result<Plan> {
+    settings.allow(USER, &["model", "label", "output"])?;
+    let repo = Repo::model(&needed(&settings.reward_model, USER, "reward-model")?)?;
+    let model = Model::describe(&repo, Task::Classify, Trained::Nothing)?;
+    let (tokenizer, labels) = (Tokenizer::load(&repo)?, model.labels());
+    if settings.reward_label.is_none() && job.data.has_control() {
+        settings.reward_label = Some(TARGET.into());
+        settings.reward_output.get_or_insert(Output::Logit);
+    }
+    let wanted = settings.reward_label.as_deref().unwrap_or(if labels.len() == 1 { "0" } else { POSITIVE });
+    let class = if wanted == TARGET {
+        class_of_target(job, &labels, &first_target(job, "--reward-label {target}")?)?;
+        None
+    } else {
+        let advice = format!("set --reward-label to one of {}", labels.join(", "));
+        let unknown = || UsageError(format!("{} has no label {wanted}; {advice}", repo.name()));
+        Some(class_of(&labels, wanted).ok_or_else(unknown)?)
+    };
+    let label = class.map_or(TARGET, |class| &labels[class]);
+    let usual = if model.problem_type() == Some("regression") { Output::Logit } else { Output::Probability };
+    let output = *settings.reward_output.get_or_insert(usual);
+    let description = match output {
+        Output::Probability => format!("P({label}) by {}", repo.name()),
+        Output::Logit => format!("the logit of {label} by {}", repo.name()),
+        Output::Verdict => bail!(UsageError("a classifier's --reward-output is probability or logit".into())),
+    };
+    (settings.reward_model, settings.reward_label) = (Some(repo.name().into()), Some(label.into()));
+    let bytes = frozen_bytes(&model, job);
+    let start = move |device| {
+        Ok(Classifier { weights: model.load(&repo, device, 0)?, model, tokenizer, class, output })
+    };
+    Ok(Plan { bytes, ..Plan::new(description, start) })
+}
+
+/// By name, else by number.
+fn class_of(labels: &[String], wanted: &str) -> Option<usize> {
+    let by_name = labels.iter().position(|label| label == wanted);
+    let by_name = by_name.or_else(|| labels.iter().position(|label| label.eq_ignore_ascii_case(wanted)));
+    by_name.or(wanted.parse().ok().filter(|&class| class < labels.len()))
+}
+
+/// The control tokens mean negative and positive, wherever a classifier has those.
+fn class_of_target(job: &Job, labels: &[String], target: &str) -> Result<usize> {
+    if job.data.has_control() {
+        if let [Some(negative), Some(positive)] = [NEGATIVE, POSITIVE].map(|name| class_of(labels, name)) {
+            return Ok(if target == CONTROLS[0].0 { negative } else { positive });
+        }
+        ensure!(
+            labels.len() == 2,
+            "control tokens need two labels, or {NEGATIVE} and {POSITIVE}; the classifier has {}",
+            labels.join(", ")
+        );
+    }
+    class_of(labels, target).ok_or_else(|| {
+        anyhow!("a row's target is `{target}`, and the classifier's labels are {}", labels.join(", "))
+    })
 }
 
 impl Classifier {
-    pub fn plan(settings: &mut RewardSettings) -> Result<RewardOutline> {
-        let (repo, model, class) = describe(settings)?;
-        Tokenizer::load(&repo)?;
-        let label = model.labels().swap_remove(class);
-        let description = format!("P({label}) by {}", repo.name());
-        (settings.reward_model, settings.reward_label) = (Some(repo.name().into()), Some(label));
-        Ok(RewardOutline { description, bytes: model.layout().frozen_len() * size_of::<f32>() })
-    }
-
-    pub fn load(settings: &RewardSettings) -> Result<Self> {
-        let (repo, model, class) = describe(settings)?;
-        Ok(Self { weights: model.load(&repo, 0)?, tokenizer: Tokenizer::load(&repo)?, model, class })
-    }
-}
-
-fn describe(settings: &RewardSettings) -> Result<(Repo, Model, usize)> {
-    let Some(name) = &settings.reward_model else {
-        bail!(UsageError("--reward classifier needs --reward-model".into()));
-    };
-    let repo = Repo::model(name)?;
-    let model = Model::describe(&repo, Task::Classify, Trained::Nothing)?;
-    let labels = model.labels();
-    let wanted = settings.reward_label.as_deref().unwrap_or(if labels.len() == 1 { "0" } else { "positive" });
-    let by_name = labels.iter().position(|label| label == wanted);
-    let by_name = by_name.or_else(|| labels.iter().position(|label| label.eq_ignore_ascii_case(wanted)));
-    let Some(class) = by_name.or(wanted.parse().ok().filter(|&class| class < labels.len())) else {
-        bail!(UsageError(format!(
-            "{name} has no label {wanted}; set --reward-label to one of {}",
-            labels.join(", ")
-        )));
-    };
-    Ok((repo, model, class))
-}
-
-impl Reward for Classifier {
-    fn score(&self, texts: &[String]) -> Result<Scores> {
-        let encode = |text: &String| self.tokenizer.encode_end(text, self.model.shape().context);
-        let inputs: Vec<_> = texts.iter().map(encode).collect::<Result<_>>()?;
-        let mut values = Vec::new();
-        for piece in pieces(&inputs, PIECE_TOKENS, |(ids, _)| ids.len()) {
+    /// `[inputs, classes]`.
+    fn logits(&self, inputs: &[(Vec<u32>, bool)], piece_tokens: usize) -> Result<Tensor> {
+        let mut logits = Vec::new();
+        for piece in pieces(inputs, piece_tokens, |(ids, _)| ids.len()) {
             let (mut forest, mut firsts) = (Forest::default(), Vec::new());
             for (ids, _) in piece {
                 firsts.push(forest.len() as u32);
@@ -68,13 +101,51 @@ impl Reward for Classifier {
             }
             let mut tape = Tape::inference(&self.weights);
             let states = self.model.states(&mut tape, &forest, None, &firsts)?;
-            let logits = doubled(&self.model.head()?.forward(&mut tape, &states)?)?;
-            let chances = match logits.dim(1)? {
-                1 => candle_nn::ops::sigmoid(&logits)?,
-                _ => candle_nn::ops::softmax(&logits, 1)?,
-            };
-            values.extend(chances.get_on_dim(1, self.class)?.to_vec1::<f64>()?);
+            logits.push(self.model.head()?.forward(&mut tape, &states)?.array().to_tensor()?);
         }
-        Ok(Scores { values, cut_inputs: inputs.iter().filter(|(_, is_cut)| *is_cut).count() })
+        Ok(Tensor::cat(&logits, 0)?)
     }
+}
+
+impl Reward for Classifier {
+    fn model(&self) -> Option<(&Model, &Weights)> {
+        Some((&self.model, &self.weights))
+    }
+
+    fn score(&mut self, job: &Job, _: &Weights, batch: &[Exchange]) -> Result<Scores> {
+        let encode =
+            |exchange: &Exchange| self.tokenizer.encode_end(&exchange.text, self.model.shape().context);
+        let inputs: Vec<_> = batch.iter().map(encode).collect::<Result<_>>()?;
+        let logits = job.budget.fit(|_| self.logits(&inputs, job.budget.tokens()))?;
+        let labels = self.model.labels();
+        let chances = if labels.len() == 1 || self.model.problem_type() == Some("multi_label_classification")
+        {
+            candle_nn::ops::sigmoid(&logits)?
+        } else {
+            candle_nn::ops::softmax(&logits, 1)?
+        };
+        let outputs = if self.output == Output::Logit { &logits } else { &chances }.to_vec2::<f64>()?;
+        let value = |(exchange, outputs): (&Exchange, Vec<f64>)| {
+            Ok(outputs[self.class.map_or_else(|| class_of_target(job, &labels, exchange.target()?), Ok)?])
+        };
+        let mut scores =
+            Scores::of_inputs(batch.iter().zip(outputs).map(value).collect::<Result<_>>()?, &inputs);
+        if job.data.has_control() {
+            let positive = class_of(&labels, POSITIVE).unwrap_or(labels.len() - 1);
+            scores.figures = by_control(batch, &chances.get_on_dim(1, positive)?.to_vec1()?);
+        }
+        Ok(scores)
+    }
+}
+
+fn by_control(batch: &[Exchange], chances: &[f64]) -> Figures {
+    let after = |control| {
+        let pairs = batch.iter().zip(chances);
+        mean(
+            pairs
+                .filter(|(exchange, _)| exchange.row.target.as_deref() == Some(control))
+                .map(|(_, &chance)| chance),
+        )
+    };
+    CONTROLS.map(|(control, name)| (name, after(control))).into()
 }

@@ -1,69 +1,129 @@
-//! One file per reward, listed in [`RewardName`].
+//! One file or folder per reward, listed in [`RewardName`]. A run's reward is a [`Sum`] of one or more.
 
+mod accuracy;
 mod classifier;
+mod client;
+mod command;
+mod exchange;
+mod http;
+mod judge;
+mod matching;
+mod process;
+mod records;
+mod settings;
+mod sum;
+
+use std::collections::BTreeSet;
 
 use anyhow::Result;
-use clap::{Args, ValueEnum};
-use rlhf_format::UsageError;
+use clap::ValueEnum;
+use rlhf_format::{Row, UsageError};
+use rlhf_models::Model;
+use rlhf_ops::{Device, Weights};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use self::classifier::Classifier;
-
-#[derive(Args, Serialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub struct RewardSettings {
-    /// What scores a response
-    #[arg(long)]
-    reward: Option<RewardName>,
-    /// The reward's model: a hub id or a folder
-    #[arg(long, value_name = "X")]
-    reward_model: Option<String>,
-    /// The class whose probability is the reward, by name or number
-    #[arg(long, value_name = "LABEL")]
-    reward_label: Option<String>,
-}
+pub use self::accuracy::accuracies;
+pub use self::exchange::Exchange;
+pub use self::settings::RewardSettings;
+pub use self::sum::{RewardFailure, Sum, SumPlan};
+use crate::job::Job;
+use crate::method::Figures;
 
 #[derive(Clone, Copy, ValueEnum, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum RewardName {
     /// A text classifier reads the prompt and the response
     Classifier,
+    /// A language model answers a yes-or-no question about them
+    Judge,
+    /// 1 if the row's target occurs in the response, letter case aside
+    Match,
+    /// A program of yours reads and writes JSON Lines
+    Command,
+    /// A server of yours answers a POST
+    Http,
 }
 
-pub trait Reward {
-    /// Each text is a prompt with its response.
-    fn score(&self, texts: &[String]) -> Result<Scores>;
-}
-
-pub struct Scores {
-    pub values: Vec<f64>,
-    /// How many texts lost their start to the reward model's context.
-    pub cut_inputs: usize,
-}
-
-/// What a reward will be.
-pub struct RewardOutline {
-    pub description: String,
-    pub bytes: usize,
-}
-
-impl RewardSettings {
-    /// Checks and completes the settings. Reads no weights.
-    pub fn plan(&mut self) -> Result<RewardOutline> {
-        match self.name()? {
-            RewardName::Classifier => Classifier::plan(self),
+impl RewardName {
+    /// Checks and completes the settings. Reads no weights, and starts nothing.
+    fn plan(self, settings: &mut RewardSettings, job: &Job) -> Result<Plan> {
+        match self {
+            Self::Classifier => classifier::plan(settings, job),
+            Self::Judge => judge::plan(settings, job),
+            Self::Match => matching::plan(settings, job),
+            Self::Command => command::plan(settings),
+            Self::Http => http::plan(settings),
         }
     }
+}
 
-    pub fn load(&self) -> Result<Box<dyn Reward>> {
-        Ok(match self.name()? {
-            RewardName::Classifier => Box::new(Classifier::load(self)?),
-        })
+trait Reward {
+    /// It is asked once for each batch, so it fits its own work to the budget. `reference` is the
+    /// starting model.
+    fn score(&mut self, job: &Job, reference: &Weights, batch: &[Exchange]) -> Result<Scores>;
+
+    /// A model that it holds itself.
+    fn model(&self) -> Option<(&Model, &Weights)> {
+        None
+    }
+}
+
+#[derive(Default)]
+pub struct Scores {
+    pub values: Vec<f64>,
+    /// The places of the inputs that lost their start to a model's context.
+    pub cut_inputs: BTreeSet<usize>,
+    /// Means over the batch, to log beside the reward.
+    pub figures: Figures,
+}
+
+impl Scores {
+    fn plain(values: Vec<f64>) -> Self {
+        Self { values, ..Self::default() }
     }
 
-    fn name(&self) -> Result<RewardName, UsageError> {
-        let advice = "ppo needs a reward; add --reward classifier --reward-model X --reward-label LABEL";
-        self.reward.ok_or_else(|| UsageError(advice.into()))
+    /// `inputs` are a model's, each with whether it was cut.
+    fn of_inputs(values: Vec<f64>, inputs: &[(Vec<u32>, bool)]) -> Self {
+        Self {
+            cut_inputs: (0..inputs.len()).filter(|&place| inputs[place].1).collect(),
+            ..Self::plain(values)
+        }
     }
+}
+
+type Start = Box<dyn FnOnce(Device) -> Result<Box<dyn Reward>>>;
+
+/// What a reward will be.
+struct Plan {
+    description: String,
+    bytes: usize,
+    reads_other_columns: bool,
+    reads_reference: bool,
+    start: Start,
+}
+
+impl Plan {
+    fn new<R: Reward + 'static>(
+        description: String,
+        start: impl FnOnce(Device) -> Result<R> + 'static,
+    ) -> Self {
+        let start: Start = Box::new(|device| Ok(Box::new(start(device)?)));
+        Self { description, bytes: 0, reads_other_columns: false, reads_reference: false, start }
+    }
+}
+
+fn frozen_bytes(model: &Model, job: &Job) -> usize {
+    model.layout().frozen_len() * job.device.precision().bytes()
+}
+
+/// The first row's target. `user` is what needs each row to have one.
+fn first_target(job: &Job, user: &str) -> Result<String> {
+    let path = job.data.file.path().display();
+    let target = match job.data.first_row()? {
+        Row::Prompt(row) => row.target,
+        _ => None,
+    };
+    Ok(target
+        .ok_or_else(|| UsageError(format!("{user} needs a `target` in each row, and {path} has none")))?)
 }

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::value::{Layers, Switch, below_one, count, count_or_zero, not_negative, positive};
+use crate::device::DeviceSettings;
 use crate::method::MethodName;
 
 #[derive(Args, Serialize, JsonSchema)]
@@ -22,7 +23,8 @@ pub struct RunSettings {
     /// How to train [default: by the file's kind]
     #[arg(long)]
     pub method: Option<MethodName>,
-    /// Built-in settings: imdb, sql-dpo, prm or none [default: by the file's recipe]
+    /// Built-in settings: imdb, sql-dpo, prm, imdb-t5, imdb-zero-shot, imdb-control, bbh-answer,
+    /// bbh-self-judge or none [default: by the file's recipe]
     #[arg(long, value_name = "NAME")]
     pub preset: Option<String>,
     /// Settings in TOML or JSON, named as the flags are
@@ -32,6 +34,10 @@ pub struct RunSettings {
     /// The run's folder, which must be new or empty [default: a new one under runs/]
     #[arg(long, value_name = "FOLDER", visible_alias = "output-dir")]
     pub out: Option<PathBuf>,
+    /// Go on with a stopped run, from its newest checkpoint
+    #[arg(long, value_name = "RUN")]
+    #[serde(skip)]
+    pub resume: Option<PathBuf>,
     /// Print the resolved settings and the memory needed, and stop
     #[arg(long, switch = false)]
     #[serde(skip)]
@@ -39,15 +45,15 @@ pub struct RunSettings {
     /// Seeds every random choice
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u64).range(..=i64::MAX as u64))]
     pub seed: u64,
-    /// Where to compute
-    #[arg(long, default_value = "cpu")]
-    pub device: Device,
-    /// The precision to compute in
-    #[arg(long, default_value = "f32")]
-    pub dtype: Dtype,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub device: DeviceSettings,
     /// Threads to work on [default: all cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
+    /// The memory to plan for [default: what the machine, its control group or the GPU has free]
+    #[arg(long, value_name = "X", value_parser = positive)]
+    pub memory_gb: Option<f64>,
     /// Stop after this many optimizer steps
     #[arg(long, value_name = "N", value_parser = count, visible_alias = "max-steps")]
     pub steps: Option<usize>,
@@ -63,25 +69,12 @@ pub struct RunSettings {
     /// Evaluate on only the first so many held-out rows [default: all]
     #[arg(long, value_name = "N", value_parser = count)]
     pub eval_rows: Option<usize>,
-    /// Save the model every so many steps; 0 for only at the end
+    /// Save a checkpoint every so many steps, at the best evaluation and at the end; 0 saves only the final model
     #[arg(long, value_name = "N", default_value_t = 500, value_parser = count_or_zero)]
     pub save_every: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Device {
-    Cpu,
-    #[value(hide = true)]
-    Cuda,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Dtype {
-    F32,
-    #[value(hide = true)]
-    Bf16,
+    /// Keep this many of the newest checkpoints, and the best
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = count)]
+    pub keep_checkpoints: usize,
 }
 
 #[derive(Args, Serialize, JsonSchema)]
@@ -91,8 +84,16 @@ pub struct OptimizerSettings {
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = count)]
     pub batch_size: usize,
     /// Work through a batch in pieces of about this many tokens; changes memory, not the gradient
-    #[arg(long, value_name = "N", default_value_t = 1280, value_parser = count)]
-    pub piece_tokens: usize,
+    /// [default: 1280 on a CPU and 16384 on a GPU, or what memory allows]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub piece_tokens: Option<usize>,
+    /// Compute each layer again in the backward pass, rather than keep its activations [default: if memory needs it]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(visible_alias = "gradient-checkpointing", hide_possible_values = true)]
+    pub recompute: Option<bool>,
+    /// Generate in waves whose cache stays under this size [default: 1024 on a CPU and an eighth of a GPU, or what memory allows]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub generation_mb: Option<usize>,
     /// The learning rate [default: 5e-7 for DPO, 1e-6 for PPO, 1e-5 for PRM]
     #[arg(long, value_name = "X", default_value_t = 1e-5, hide_default_value = true, value_parser = not_negative)]
     #[arg(visible_alias = "learning-rate")]
@@ -109,6 +110,9 @@ pub struct OptimizerSettings {
     /// The rate that a linear or cosine schedule falls to
     #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = not_negative)]
     pub final_lr: f64,
+    /// The steps, warm-up included, after which it has fallen that far [default: the run's]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub schedule_steps: Option<usize>,
     /// Applies to every trained weight
     #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = not_negative)]
     pub weight_decay: f64,
@@ -121,7 +125,10 @@ pub struct OptimizerSettings {
     /// Adam's decay of the gradient's square
     #[arg(long, value_name = "X", default_value_t = 0.999, value_parser = below_one)]
     pub adam_beta2: f64,
-    /// Added to Adam's denominator
+    /// RMSprop's decay of the gradient's square
+    #[arg(long, value_name = "X", default_value_t = 0.99, value_parser = below_one)]
+    pub rmsprop_alpha: f64,
+    /// Added to Adam's and RMSprop's denominator
     #[arg(long, value_name = "X", default_value = "1e-8", value_parser = positive)]
     pub adam_epsilon: f64,
     /// Train only this many top layers, and freeze all below them
@@ -134,6 +141,7 @@ pub struct OptimizerSettings {
 pub enum OptimizerName {
     Adamw,
     Adam,
+    Rmsprop,
 }
 
 #[derive(Clone, Copy, ValueEnum, Serialize, JsonSchema)]
@@ -150,9 +158,14 @@ impl OptimizerSettings {
             rule: match self.optimizer {
                 OptimizerName::Adamw => Rule::AdamW,
                 OptimizerName::Adam => Rule::Adam,
+                OptimizerName::Rmsprop => Rule::RmsProp,
             },
             beta1: self.adam_beta1,
-            beta2: self.adam_beta2,
+            beta2: if matches!(self.optimizer, OptimizerName::Rmsprop) {
+                self.rmsprop_alpha
+            } else {
+                self.adam_beta2
+            },
             epsilon: self.adam_epsilon,
             weight_decay: self.weight_decay,
         }

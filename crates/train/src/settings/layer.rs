@@ -6,34 +6,44 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::parser::ValueSource;
-use clap::{ArgMatches, FromArgMatches};
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use rlhf_format::UsageError;
 use serde_json::{Map, Value};
 
-use super::{Settings, command};
+use super::{SUM, Settings, names, training_command};
+use crate::reward::RewardSettings;
 
 const LARGEST_CONFIG: u64 = 1 << 20;
 
-/// Each of these sets a run's length, so a layer that has one replaces all three.
-const LENGTHS: [&str; 3] = ["steps", "epochs", "rounds"];
+/// Each group sets one thing, so a layer that has one of its settings replaces them all.
+const ALTERNATIVES: [&[&str]; 2] = [&["steps", "epochs", "rounds"], &["eval-every", "eval-every-rounds"]];
 
 #[derive(Clone, Default)]
-pub struct Layer(pub BTreeMap<String, OsString>);
+pub struct Layer {
+    flags: BTreeMap<String, OsString>,
+    /// The parts of a sum.
+    rewards: Vec<Layer>,
+}
 
 impl Layer {
     /// The flags that were typed.
     pub fn typed(matches: &ArgMatches) -> Self {
-        let command = command();
+        let command = Settings::command();
         let given = command.get_arguments().filter_map(|arg| {
             let id = arg.get_id().as_str();
-            let value = matches.get_raw(id)?.next_back()?;
+            let value = matches.try_get_raw(id).ok()??.next_back()?;
             (matches.value_source(id)? == ValueSource::CommandLine)
                 .then_some((arg.get_long()?.into(), value.into()))
         });
-        Self(given.collect())
+        Self { flags: given.collect(), ..Self::default() }
+    }
+
+    /// What its `--config` holds.
+    pub fn config(&self) -> Result<Self> {
+        self.flags.get("config").map_or_else(|| Ok(Self::default()), |path| Self::read(path.as_ref()))
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -50,50 +60,98 @@ impl Layer {
 
     /// A JSON object, or TOML.
     pub fn parse(text: &str) -> Result<Self> {
+        // A text of several lines must not depend on how the file's lines end.
+        let text = &text.replace("\r\n", "\n");
         let members: Map<String, Value> = if text.trim_start().starts_with('{') {
             serde_json::from_str(text)?
         } else {
-            toml::from_str(text)?
+            // The library's own message quotes the line, which may hold a URL with a password.
+            toml::from_str(text).map_err(|error| {
+                let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+                anyhow!("line {}: {}", before.filter(|&byte| byte == b'\n').count() + 1, error.message())
+            })?
         };
+        Self::of(members)
+    }
+
+    fn of(members: Map<String, Value>) -> Result<Self> {
         let mut layer = Self::default();
         for (key, value) in members {
             let text = match value {
+                parts if key == SUM => {
+                    layer.rewards = Self::parts(parts)?;
+                    continue;
+                }
                 Value::String(text) => text,
                 Value::Number(_) | Value::Bool(_) => value.to_string(),
                 _ => bail!("`{key}` must be a finite number, text, true or false; a config has no sections"),
             };
             ensure!(
-                !key.is_empty() && !["config", "help", "version"].contains(&key.as_str()),
+                !key.is_empty() && !["config", "resume", "help", "version"].contains(&key.as_str()),
                 "`{key}` is not a setting"
             );
             // Going through the command line's parser gives its aliases, checks and suggestions.
-            for (name, value) in Self::typed(&Self([(key, text.into())].into()).matches()?).0 {
-                ensure!(!layer.0.contains_key(&name), "`{name}` is set twice, under two spellings");
-                layer.0.insert(name, value);
+            let alone = Self { flags: [(key, text.into())].into(), ..Self::default() };
+            for (name, value) in Self::typed(&alone.matches()?).flags {
+                ensure!(!layer.flags.contains_key(&name), "`{name}` is set twice, under two spellings");
+                layer.flags.insert(name, value);
             }
         }
         Ok(layer)
     }
 
+    fn parts(list: Value) -> Result<Vec<Self>> {
+        let tables = serde_json::from_value::<Vec<Map<String, Value>>>(list).ok();
+        let tables = tables.filter(|tables| !tables.is_empty());
+        let tables =
+            tables.with_context(|| format!("`{SUM}` must be a list of tables, one [[{SUM}]] a reward"))?;
+        let allowed = names::<RewardSettings>();
+        let part = |table| {
+            let part = Self::of(table)?;
+            if let Some(other) = part.names().find(|&name| !allowed.iter().any(|allowed| allowed == name)) {
+                bail!("`{other}` is not a reward's setting; move it above the first [[{SUM}]]");
+            }
+            ensure!(part.flags.contains_key("reward"), "each of `{SUM}` needs its `reward`");
+            Ok(part)
+        };
+        tables.into_iter().map(part).collect()
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.flags.keys().map(String::as_str).chain((!self.rewards.is_empty()).then_some(SUM))
+    }
+
     pub fn under(mut self, stronger: Self) -> Self {
-        if LENGTHS.iter().any(|&name| stronger.0.contains_key(name)) {
-            self.0.retain(|name, _| !LENGTHS.contains(&name.as_str()));
+        for group in
+            ALTERNATIVES.into_iter().filter(|group| stronger.names().any(|name| group.contains(&name)))
+        {
+            self.flags.retain(|name, _| !group.contains(&name.as_str()));
         }
-        self.0.extend(stronger.0);
+        // One reward's model, label or weight means nothing to another.
+        let is_other =
+            stronger.flags.get("reward").is_some_and(|kind| Some(kind) != self.flags.get("reward"));
+        let has_reward = self.names().any(|name| name == "reward" || name == SUM);
+        if !stronger.rewards.is_empty() || (is_other && has_reward) {
+            let of_rewards = names::<RewardSettings>();
+            self.flags.retain(|name, _| !of_rewards.contains(name));
+            self.rewards = stronger.rewards;
+        }
+        self.flags.extend(stronger.flags);
         self
     }
 
     /// With the defaults for whatever it lacks.
     pub fn settings(&self) -> Result<Settings> {
-        Ok(Settings::from_arg_matches(&self.matches()?)?)
+        let rewards = self.rewards.iter().map(|part| Ok(part.settings()?.reward)).collect::<Result<_>>()?;
+        Ok(Settings { rewards, ..Settings::from_arg_matches(&self.matches()?)? })
     }
 
     fn matches(&self) -> Result<ArgMatches> {
         let flags = self
-            .0
+            .flags
             .iter()
             .map(|(name, value)| OsString::from_iter([format!("--{name}=").into(), value.clone()]));
-        let parser = command().no_binary_name(true).arg_required_else_help(false);
+        let parser = training_command().no_binary_name(true).arg_required_else_help(false);
         parser.try_get_matches_from(flags).map_err(|error| {
             let message = error.to_string();
             let lines = message.lines().map(str::trim).filter(|line| !line.is_empty());

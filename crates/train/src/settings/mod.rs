@@ -4,17 +4,27 @@
 mod general;
 mod layer;
 mod resolve;
+mod resume;
 pub mod value;
 
+use anyhow::{Result, ensure};
 use clap::{Args, Command, CommandFactory, Parser};
+use rlhf_format::{PreparedFile, UsageError};
 use schemars::{JsonSchema, Schema};
 use serde::Serialize;
 
 pub use general::{Curve, OptimizerSettings, RunSettings};
+pub use layer::Layer;
 pub use resolve::resolve;
+pub use resume::{binding, check_unchanged, resolve_resumed};
 
+use crate::doctor::Doctor;
 use crate::method::{DpoSettings, MethodName, PpoSettings};
+use crate::report::Compare;
 use crate::reward::RewardSettings;
+
+/// The key of a config that lists rewards to add up. It alone has no flag.
+pub const SUM: &str = "rewards";
 
 /// Trains a language model on a file from rlhf-data, by PPO, DPO or as a process-reward model.
 ///
@@ -39,6 +49,10 @@ pub struct Settings {
     #[command(flatten, next_help_heading = "Reward (PPO)")]
     #[serde(flatten)]
     pub reward: RewardSettings,
+    /// Rewards to add up, in place of one `reward`
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rewards: Vec<RewardSettings>,
 }
 
 impl Settings {
@@ -46,18 +60,78 @@ impl Settings {
         self.run.method.expect("`resolve` sets it")
     }
 
-    /// The settings that the method uses, as a config that repeats the run.
-    pub fn to_toml(&self) -> anyhow::Result<String> {
+    pub fn has_reward(&self) -> bool {
+        self.reward.is_given() || !self.rewards.is_empty()
+    }
+
+    fn default_to_model_of(&mut self, file: &PreparedFile) -> Result<()> {
+        self.run.model = self.run.model.take().or_else(|| Some(file.manifest()?.model.clone()));
+        let path = file.path().display();
+        ensure!(
+            self.run.model.is_some(),
+            UsageError(format!("{path} has no manifest to name its model; add --model"))
+        );
+        Ok(())
+    }
+
+    /// For a command that trains nothing and evaluates nothing.
+    pub fn for_inference(&mut self, file: &PreparedFile) -> Result<()> {
+        (self.run.eval_every, self.optimizer.unfrozen_layers) = (0, value::Layers::All);
+        self.default_to_model_of(file)
+    }
+
+    /// The settings that the method uses, but for those that belong to one process.
+    pub fn to_table(&self) -> Result<toml::Table> {
         let mut table = toml::Table::try_from(self)?;
         let used = used_by(self.method());
-        table.retain(|name, _| used.iter().any(|used| used == name) && !["out", "threads"].contains(&name));
-        Ok(toml::to_string(&table)?)
+        table.retain(|name, _| {
+            used.iter().any(|used| used == name) && !["out", "threads", "memory-gb"].contains(&name)
+        });
+        Ok(table)
+    }
+
+    /// Those, as a config that repeats the run.
+    pub fn to_toml(&self) -> Result<String> {
+        Ok(toml::to_string(&self.to_table()?)?)
     }
 }
 
-/// The command line. Every flag can also be spelled with underscores, as TRL's are.
+/// Removes what may hold a password and shortens paths to their last names, in what is made to be shared.
+pub fn make_public(settings: &mut toml::Table) {
+    settings.retain(|name, _| !["reward-command", "reward-url"].contains(&name));
+    for (name, value) in settings.iter_mut() {
+        match (name.as_str(), value) {
+            ("data" | "model" | "reward-model", toml::Value::String(path)) if path.starts_with('/') => {
+                *path = last_name(path).into()
+            }
+            (SUM, toml::Value::Array(parts)) => {
+                parts.iter_mut().filter_map(toml::Value::as_table_mut).for_each(make_public)
+            }
+            _ => {}
+        }
+    }
+}
+
+pub fn last_name(path: &str) -> &str {
+    path.trim_end_matches('/').rsplit('/').next().unwrap_or(path)
+}
+
+/// The command line.
 pub fn command() -> Command {
-    Settings::command().mut_args(|arg| {
+    let others = crate::using::commands()
+        .map(with_underscores)
+        .into_iter()
+        .chain([Compare::command(), Doctor::command()]);
+    training_command().subcommands(others).args_conflicts_with_subcommands(true)
+}
+
+fn training_command() -> Command {
+    with_underscores(Settings::command())
+}
+
+/// Every flag can also be spelled with underscores, as TRL's are.
+fn with_underscores(command: Command) -> Command {
+    command.mut_args(|arg| {
         let names = arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default());
         let underscored: Vec<_> =
             names.filter(|name| name.contains('-')).map(|name| name.replace('-', "_")).collect();

@@ -1,19 +1,26 @@
 //! Weakest first: the method's defaults, the preset, the config, the flags.
 
-use anyhow::{Result, bail, ensure};
-use clap::{ArgMatches, ValueEnum};
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
 use rlhf_format::{PreparedFile, UsageError};
 
-use super::general::{Device, Dtype};
+use super::general::OptimizerName;
 use super::layer::Layer;
 use super::{Settings, used_by};
 use crate::method::MethodName;
 
-/// Each preset's name, the recipe whose files get it by default, and its settings.
+/// Each preset's name, its recipe and its settings. A recipe's first is the default for its files.
 const PRESETS: &[(&str, &str, &str)] = &[
     ("imdb", "imdb", include_str!("../../presets/imdb.toml")),
     ("sql-dpo", "sql", include_str!("../../presets/sql-dpo.toml")),
     ("prm", "stepwise", include_str!("../../presets/prm.toml")),
+    ("imdb-t5", "imdb", include_str!("../../presets/imdb-t5.toml")),
+    ("imdb-zero-shot", "imdb", include_str!("../../presets/imdb-zero-shot.toml")),
+    ("imdb-control", "imdb", include_str!("../../presets/imdb-control.toml")),
+    ("bbh-answer", "bbh", include_str!("../../presets/bbh-answer.toml")),
+    ("bbh-self-judge", "bbh", include_str!("../../presets/bbh-self-judge.toml")),
 ];
 const NO_PRESET: &str = "none";
 
@@ -23,24 +30,18 @@ const COUNTERPARTS: &[&[&str]] = &[
     &["rounds", "steps"],
     &["rollouts", "batch-size"],
     &["ppo-epochs", "epochs"],
+    &["eval-every-rounds", "eval-every"],
     &["new-tokens", "eval-new-tokens"],
 ];
 
-/// The settings, with the method, model and preset decided, and the file that they name.
-pub fn resolve(arguments: &ArgMatches) -> Result<(Settings, PreparedFile)> {
-    let flags = Layer::typed(arguments);
-    let config = flags.settings()?.run.config.map(|path| Layer::read(&path)).transpose()?;
-    let given = config.unwrap_or_default().under(flags);
+/// The settings, with the method, model and preset decided, and the file that they name, or else that at `copy`.
+pub fn resolve(flags: Layer, config: Layer, copy: Option<&Path>) -> Result<(Settings, PreparedFile)> {
+    let given = config.under(flags.clone());
     let asked = given.settings()?.run;
-    ensure!(
-        asked.device == Device::Cpu,
-        UsageError("--device cuda: this build computes only on a CPU".into())
-    );
-    ensure!(asked.dtype == Dtype::F32, UsageError("--dtype bf16: this build computes only in f32".into()));
     let Some(path) = asked.data else {
         bail!(UsageError("name the file to train on with --data; `rlhf-data` makes one".into()));
     };
-    let file = PreparedFile::open(&path)?;
+    let file = PreparedFile::open(copy.unwrap_or(&path))?;
 
     let recipe = file.manifest().map(|manifest| manifest.recipe.name.as_str());
     let by_recipe =
@@ -57,11 +58,11 @@ pub fn resolve(arguments: &ArgMatches) -> Result<(Settings, PreparedFile)> {
     check_used(&given, method)?;
 
     let mut settings = Layer::parse(method.defaults())?.under(preset).under(given).settings()?;
-    let Some(model) = asked.model.or_else(|| Some(file.manifest()?.model.clone())) else {
-        bail!(UsageError(format!("{} has no manifest to name its model; add --model", path.display())));
-    };
+    check_optimizer(&flags, settings.optimizer.optimizer)?;
+    settings.run.model = asked.model;
+    settings.default_to_model_of(&file)?;
     settings.run.data = Some(std::path::absolute(path)?);
-    (settings.run.model, settings.run.method) = (Some(model), Some(method));
+    settings.run.method = Some(method);
     settings.run.preset = Some(preset_name.into());
     Ok((settings, file))
 }
@@ -98,16 +99,28 @@ fn method(asked: Option<MethodName>, file: &PreparedFile) -> Result<MethodName> 
 fn check_used(given: &Layer, method: MethodName) -> Result<()> {
     let used = used_by(method);
     let is_used = |name: &str| used.iter().any(|used| used == name);
-    let Some(unused) = given.0.keys().find(|name| !is_used(name)) else { return Ok(()) };
-    let mut counterparts =
-        COUNTERPARTS.iter().filter(|names| names.contains(&unused.as_str())).copied().flatten();
+    let Some(unused) = given.names().find(|name| !is_used(name)) else { return Ok(()) };
+    let mut counterparts = COUNTERPARTS.iter().filter(|names| names.contains(&unused)).copied().flatten();
     let advice = match counterparts.find(|name| is_used(name)) {
         Some(right) => format!("use --{right}"),
         None => {
-            let owners =
-                MethodName::value_variants().iter().filter(|other| other.own_settings().contains(unused));
+            let owners = MethodName::value_variants()
+                .iter()
+                .filter(|other| other.own_settings().contains(&unused.into()));
             format!("it belongs to {}", owners.map(ToString::to_string).collect::<Vec<_>>().join(" and "))
         }
     };
     bail!(UsageError(format!("{method} does not use --{unused}; {advice}")))
+}
+
+/// Only flags count, because a run's config.toml holds every optimizer's settings.
+fn check_optimizer(flags: &Layer, optimizer: OptimizerName) -> Result<()> {
+    let (unused, owner): (&[&str], _) = match optimizer {
+        OptimizerName::Rmsprop => (&["adam-beta1", "adam-beta2"], "adam or adamw"),
+        OptimizerName::Adam | OptimizerName::Adamw => (&["rmsprop-alpha"], "rmsprop"),
+    };
+    match flags.names().find(|name| unused.contains(name)) {
+        Some(name) => bail!(UsageError(format!("--{name} is for --optimizer {owner}"))),
+        None => Ok(()),
+    }
 }

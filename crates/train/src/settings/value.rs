@@ -15,6 +15,10 @@ fn number(text: &str, is_allowed: impl Fn(f64) -> bool, allowed: &str) -> Result
     value.ok_or_else(|| format!("it must be a number {allowed}"))
 }
 
+pub fn finite(text: &str) -> Result<f64, String> {
+    number(text, |_| true, "that is finite")
+}
+
 pub fn positive(text: &str) -> Result<f64, String> {
     // It must stay above zero in f32 too.
     number(text, |value| value >= f32::MIN_POSITIVE.into(), "above 0")

@@ -1,10 +1,12 @@
 //! From scores and KL to advantages and returns.
 
+use serde::{Deserialize, Serialize};
+
 use super::rollout::Rollout;
 use super::settings::{PpoSettings, Scaling, Truncated};
 
 /// A running mean and variance, by Welford's method.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Moments {
     count: f64,
     mean: f64,

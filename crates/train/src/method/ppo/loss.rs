@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use rlhf_ops::{Gradients, Tape, Weights};
+use rlhf_ops::{Gradients, Weights};
 
 use super::rollout::{Rollout, Token, join};
 use crate::batch::{backpropagate, column, pieces};
@@ -15,6 +15,8 @@ pub struct Learned {
     pub response_tokens: usize,
     /// Response tokens whose policy loss was the clipped one.
     pub clipped: f64,
+    /// Of the response tokens' probabilities now to those when they were drawn.
+    pub mean_ratio: f64,
 }
 
 pub fn add_gradient(
@@ -26,9 +28,9 @@ pub fn add_gradient(
     let (model, settings) = (&job.model, &job.settings.ppo);
     let response_tokens = batch.iter().map(|rollout| rollout.tokens.len()).sum();
     let mut learned = Learned { response_tokens, ..Learned::default() };
-    for piece in pieces(batch, job.settings.optimizer.piece_tokens, |rollout| rollout.length()) {
+    for piece in pieces(batch, job.budget.tokens(), |rollout| rollout.length()) {
         let (answers, trunk) = join(piece.iter().copied())?;
-        let mut tape = Tape::recording(weights);
+        let mut tape = job.tape(weights);
         let states = model.states(&mut tape, &answers.forest, trunk.as_ref(), &answers.rows)?;
         let log_probs =
             model.vocabulary(settings.temperature as f32)?.log_probs(&mut tape, &states, &answers.targets)?;
@@ -38,6 +40,7 @@ pub fn add_gradient(
             |field: fn(&Token) -> f64| column(piece.iter().flat_map(|rollout| &rollout.tokens).map(field));
         let loss = backpropagate(tape, [&log_probs, &values], gradients, |[log_probs, values]| {
             let ratios = (log_probs - drawn(|token| token.log_prob)?)?.exp()?;
+            learned.mean_ratio += ratios.sum_all()?.to_scalar::<f64>()? / response_tokens as f64;
             let costs = drawn(|token| -token.advantage)?;
             let plain = (&ratios * &costs)?;
             let clipped = (ratios.clamp(1.0 - settings.clip, 1.0 + settings.clip)? * &costs)?;

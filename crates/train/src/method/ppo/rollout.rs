@@ -1,34 +1,30 @@
 //! Sampling responses, and all that is worked out about them before learning.
 
-use anyhow::Result;
-use candle_core::Tensor;
+use anyhow::{Context, Result};
 use rlhf_format::PromptRow;
-use rlhf_models::{Prompt, Response};
-use rlhf_ops::{Tape, Value, Weights};
-use serde::Serialize;
+use rlhf_models::{Prompt, Response, Sampler, Trunk};
+use rlhf_ops::{Array, Tape, Value, Weights};
+use serde::{Deserialize, Serialize};
 
 use super::settings::{KlPenalty, Truncated};
 use crate::batch::{Answers, pieces};
 use crate::job::Job;
-use crate::reward::{Reward, Scores};
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Rollout {
     pub prompt_ids: Vec<u32>,
     pub response_ids: Vec<u32>,
     pub score: f64,
     pub finished: bool,
-    #[serde(skip)]
     pub is_learned: bool,
-    #[serde(skip)]
     pub tokens: Vec<Token>,
     /// The frozen layers' output, which every pass over the round starts from.
     #[serde(skip)]
-    trunk: Option<Tensor>,
+    pub trunk: Option<Trunk>,
 }
 
 /// One token of a response, as it was when it was drawn.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Token {
     pub log_prob: f64,
     pub entropy: f64,
@@ -39,6 +35,12 @@ pub struct Token {
 }
 
 impl Rollout {
+    /// Its line of rollouts.jsonl.
+    pub fn line(&self) -> serde_json::Value {
+        let Self { prompt_ids, response_ids, score, finished, .. } = self;
+        serde_json::json!({ "prompt_ids": prompt_ids, "response_ids": response_ids, "score": score, "finished": finished })
+    }
+
     /// The tokens that go through the model.
     pub fn length(&self) -> usize {
         self.prompt_ids.len() + self.response_ids.len() - 1
@@ -46,13 +48,13 @@ impl Rollout {
 }
 
 /// Some rollouts as one batch, with its frozen trunk's output.
-pub fn join<'a>(rollouts: impl Iterator<Item = &'a Rollout>) -> Result<(Answers, Option<Tensor>)> {
+pub fn join<'a>(rollouts: impl Iterator<Item = &'a Rollout>) -> Result<(Answers, Option<Trunk>)> {
     let (mut answers, mut trunks) = (Answers::default(), Vec::new());
     for rollout in rollouts {
         answers.push(&rollout.prompt_ids, &[&rollout.response_ids]);
         trunks.extend(&rollout.trunk);
     }
-    Ok((answers, (!trunks.is_empty()).then(|| Tensor::cat(&trunks, 0)).transpose()?))
+    Ok((answers, Trunk::concat(&trunks)?))
 }
 
 /// Draws `group` responses to each row, and keeps what `keep` makes of each. `purpose` names their
@@ -61,7 +63,7 @@ pub fn sample<T>(
     job: &Job,
     weights: &Weights,
     (rows, group): (&[PromptRow], usize),
-    purpose: &str,
+    (sampler, purpose): (Sampler, &str),
     keep: impl FnMut(Response) -> T,
 ) -> Result<Vec<T>> {
     let settings = &job.settings.ppo;
@@ -70,33 +72,19 @@ pub fn sample<T>(
         new_tokens: settings.new_tokens.expect("`plan` sets it"),
         seeds: (0..group).map(|member| job.seed(purpose, index * group + member)).collect(),
     });
-    job.model.generate(weights, settings.sampler(job.end_of_turn), &prompts.collect::<Vec<_>>(), keep)
+    job.model.generate(weights, sampler, &prompts.collect::<Vec<_>>(), keep)
 }
 
-/// Scores each prompt followed by its response.
-pub fn score<'a>(
-    job: &Job,
-    reward: &dyn Reward,
-    pairs: impl Iterator<Item = [&'a [u32]; 2]>,
-) -> Result<Scores> {
-    // Decoded together, because one character may span the seam.
-    let texts: Vec<_> = pairs.map(|pair| job.tokenizer.decode(&pair.concat())).collect::<Result<_>>()?;
-    let scores = reward.score(&texts)?;
-    anyhow::ensure!(scores.values.iter().all(|score| score.is_finite()), "the reward is not a finite number");
-    Ok(scores)
-}
-
-/// A round's rollouts without their advantages, and how many of them the reward saw only the end of.
+/// A round's rollouts, without their scores and advantages.
 pub fn collect(
     job: &Job,
     (weights, reference): (&Weights, &Weights),
-    reward: &dyn Reward,
     rows: &[PromptRow],
     round: usize,
-) -> Result<(Vec<Rollout>, usize)> {
+) -> Result<Vec<Rollout>> {
     let settings = &job.settings.ppo;
-    let responses =
-        sample(job, weights, (rows, settings.group_size), &format!("round {round}"), |response| response)?;
+    let drawing = (settings.rollout_sampler(job.greedy()), &*format!("round {round}"));
+    let responses = sample(job, weights, (rows, settings.group_size), drawing, |response| response)?;
     let rollout = |(index, response): (usize, Response)| {
         let rollout = Rollout {
             prompt_ids: rows[index / settings.group_size].prompt_ids.clone(),
@@ -111,18 +99,16 @@ pub fn collect(
     };
     let drawn: Vec<_> = responses.into_iter().enumerate().map(rollout).collect();
     let mut tokens = Vec::new();
-    for piece in pieces(&drawn, job.settings.optimizer.piece_tokens, |(rollout, _)| rollout.length()) {
+    for piece in pieces(&drawn, job.budget.tokens(), |(rollout, _)| rollout.length()) {
         tokens.extend(measure(job, weights, reference, piece)?);
     }
 
     let mut rollouts: Vec<_> = drawn.into_iter().map(|(rollout, _)| rollout).collect();
-    let scores =
-        score(job, reward, rollouts.iter().map(|rollout| [&rollout.prompt_ids[..], &rollout.response_ids]))?;
     let mut tokens = tokens.into_iter();
-    for (rollout, score) in rollouts.iter_mut().zip(scores.values) {
-        (rollout.score, rollout.tokens) = (score, tokens.by_ref().take(rollout.response_ids.len()).collect());
+    for rollout in &mut rollouts {
+        rollout.tokens = tokens.by_ref().take(rollout.response_ids.len()).collect();
     }
-    Ok((rollouts, scores.cut_inputs))
+    Ok(rollouts)
 }
 
 /// Each token's value and KL. The policy does not run again: generation left its hidden states.
@@ -134,7 +120,8 @@ fn measure(
 ) -> Result<Vec<Token>> {
     let (model, settings) = (&job.model, &job.settings.ppo);
     let draws: Vec<_> = piece.iter().flat_map(|(_, response)| response.draws.iter().copied()).collect();
-    let ours = Tensor::cat(&piece.iter().map(|(_, response)| &response.states.last).collect::<Vec<_>>(), 0)?;
+    let ours = Array::concat(piece.iter().map(|(_, response)| &response.states.last))?
+        .context("a piece is never empty")?;
     let values = model.head()?.forward(&mut Tape::inference(weights), &Value::constant(ours.clone()))?;
 
     let (answers, trunk) = join(piece.iter().map(|(rollout, _)| rollout))?;
@@ -142,17 +129,17 @@ fn measure(
         model.states(&mut Tape::inference(reference), &answers.forest, trunk.as_ref(), &answers.rows)?;
     let vocabulary = model.vocabulary(settings.temperature as f32)?;
     let differences = |shape: fn(f32) -> f32| -> Result<Vec<f32>> {
-        let log_probs = vocabulary.filtered_log_probs(reference, theirs.tensor(), &draws)?;
+        let log_probs = vocabulary.filtered_log_probs(reference, theirs.array(), &draws)?;
         Ok(draws.iter().zip(log_probs).map(|(draw, theirs)| shape(draw.filtered_log_prob - theirs)).collect())
     };
     let kls = match settings.kl_penalty {
         KlPenalty::Difference => differences(|difference| difference)?,
         KlPenalty::Absolute => differences(f32::abs)?,
         KlPenalty::Squared => differences(|difference| 0.5 * difference * difference)?,
-        KlPenalty::Full => vocabulary.divergence((weights, &ours), (reference, theirs.tensor()))?,
+        KlPenalty::Full => vocabulary.divergence((weights, &ours), (reference, theirs.array()))?,
     };
 
-    let values = values.tensor().flatten_all()?.to_vec1::<f32>()?;
+    let values = values.array().to_vec()?;
     let tokens = draws.iter().zip(values).zip(kls).map(|((draw, value), kl)| Token {
         log_prob: draw.log_prob.into(),
         entropy: draw.entropy.into(),

@@ -44,6 +44,18 @@ pub struct PpoSettings {
     /// Sample from only the likeliest tokens that hold this share of the probability
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = positive_to_one)]
     pub top_p: f64,
+    /// The temperature in evaluation; 0 takes the likeliest token [default: as in rollouts]
+    #[arg(long, value_name = "X", value_parser = not_negative)]
+    pub eval_temperature: Option<f64>,
+    /// Top-k in evaluation [default: as in rollouts]
+    #[arg(long, value_name = "N", value_parser = count_or_zero)]
+    pub eval_top_k: Option<usize>,
+    /// Top-p in evaluation [default: as in rollouts]
+    #[arg(long, value_name = "X", value_parser = positive_to_one)]
+    pub eval_top_p: Option<f64>,
+    /// Evaluate every so many rounds, in place of --eval-every
+    #[arg(long, value_name = "N", value_parser = count, conflicts_with = "eval_every")]
+    pub eval_every_rounds: Option<usize>,
     /// The weight of the penalty for leaving the starting model
     #[arg(long, value_name = "X", default_value_t = 0.05, value_parser = not_negative)]
     pub kl_coef: f64,
@@ -65,6 +77,9 @@ pub struct PpoSettings {
     /// How far a token's probability ratio may move from 1
     #[arg(long, value_name = "X", default_value_t = 0.2, value_parser = positive)]
     pub clip: f64,
+    /// Skip a batch whose mean probability ratio is over this; 0 for never
+    #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = not_negative)]
+    pub max_ratio: f64,
     /// How far a value may move from the rollout's
     #[arg(long, value_name = "X", default_value_t = 0.2, value_parser = positive)]
     pub value_clip: f64,
@@ -128,15 +143,33 @@ pub enum Scaling {
 }
 
 impl PpoSettings {
-    pub fn sampler(&self, end_of_turn: Option<u32>) -> Sampler {
-        let filter = Filter {
-            top_k: (self.top_k > 0).then_some(self.top_k),
-            top_p: (self.top_p < 1.0).then_some(self.top_p as f32),
-        };
+    pub fn rollout_sampler<'a>(&self, greedy: Sampler<'a>) -> Sampler<'a> {
+        self.sampler(greedy, self.temperature, self.top_k, self.top_p)
+    }
+
+    pub fn evaluation_sampler<'a>(&self, greedy: Sampler<'a>) -> Sampler<'a> {
+        let (top_k, top_p) = (self.eval_top_k.unwrap_or(self.top_k), self.eval_top_p.unwrap_or(self.top_p));
+        match self.eval_temperature.unwrap_or(self.temperature) {
+            temperature if (temperature as f32).is_normal() => {
+                self.sampler(greedy, temperature, top_k, top_p)
+            }
+            _ => self.greedy_sampler(greedy),
+        }
+    }
+
+    pub fn greedy_sampler<'a>(&self, greedy: Sampler<'a>) -> Sampler<'a> {
+        self.sampler(greedy, 1.0, 1, 1.0)
+    }
+
+    fn sampler<'a>(&self, greedy: Sampler<'a>, temperature: f64, top_k: usize, top_p: f64) -> Sampler<'a> {
         Sampler {
-            temperature: self.temperature as f32,
-            filter,
-            stop: end_of_turn.filter(|_| !self.ignore_eos),
+            temperature: temperature as f32,
+            filter: Filter {
+                top_k: (top_k > 0).then_some(top_k),
+                top_p: (top_p < 1.0).then_some(top_p as f32),
+            },
+            stops: if self.ignore_eos { &[] } else { greedy.stops },
+            ..greedy
         }
     }
 
