@@ -9,10 +9,10 @@ import argparse
 import json
 from typing import Any, TypeAlias
 
-import pyarrow.parquet as pq
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from rows import read_rows
 
 Model: TypeAlias = hf.PreTrainedModel
 Row = dict[str, list[int]]
@@ -78,7 +78,7 @@ def main() -> None:
     model = load(args.method, args.model)
     reference = load(args.method, args.model) if args.method == "dpo" else None
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0.0, fused=True)
-    rows = pq.read_table(args.data).slice(0, args.steps * args.batch_size).to_pylist()
+    rows = read_rows(args.data, args.steps * args.batch_size)
     losses, norms = [], []
     for start in range(0, len(rows), args.batch_size):
         terms = [methods[args.method](model, reference, row) for row in rows[start : start + args.batch_size]]

@@ -1,5 +1,6 @@
 //! Times both programs, through their real commands, beside the Python peers in `benches/peers`.
 
+mod chats;
 mod prepare;
 mod process;
 mod report;
@@ -19,7 +20,7 @@ static ALLOCATOR: rlhf_ops::Allocator = rlhf_ops::Allocator;
 /// Times rlhf-data and rlhf-train beside their Python peers. Run it on an idle machine.
 #[derive(Parser)]
 struct Options {
-    /// Run only these cases: imdb, sql, stepwise, dpo, prm, ppo, ppo-top-2
+    /// Run only these cases: imdb, sql, stepwise, sft, sft-tools, preference, prompts, inspect, dpo, prm, ppo, ppo-top-2, ppo-t5, dpo-smollm2
     cases: Vec<String>,
     /// Time only our programs
     #[arg(long)]
@@ -37,6 +38,7 @@ fn main() -> Result<()> {
     let known: Vec<_> = prepare::CASES
         .iter()
         .map(|case| case.name)
+        .chain(chats::CASES.iter().map(|case| case.name))
         .chain(train::CASES.iter().map(|case| case.name))
         .collect();
     ensure!(
@@ -48,6 +50,9 @@ fn main() -> Result<()> {
     rlhf_ops::start_threads(0)?;
     let bench = Bench::new(&options.corpus, (!options.no_peers).then_some(&options.peers))?;
     for case in prepare::CASES.iter().filter(|case| is_wanted(case.name)) {
+        case.run(&bench)?;
+    }
+    for case in chats::CASES.iter().filter(|case| is_wanted(case.name)) {
         case.run(&bench)?;
     }
     for case in train::CASES.iter().filter(|case| is_wanted(case.name)) {

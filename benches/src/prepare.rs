@@ -9,7 +9,7 @@ use flate2::read::MultiGzDecoder;
 use crate::process::{Bench, Cost, MODEL, Peer};
 use crate::report;
 
-const MOST_MB: f64 = 400.0;
+pub const MOST_MB: f64 = 400.0;
 const PEERS: [(Peer, usize); 2] = [
     (Peer { title: "datasets", environment: "trl", script: "prepare.py", target: 25.0 }, 1),
     (Peer { title: "polars and gigatoken", environment: "fast", script: "prepare_fast.py", target: 3.0 }, 3),
@@ -53,12 +53,7 @@ impl Case {
     /// Prepares the file once over, as `out.parquet`.
     pub fn prepare(&self, bench: &Bench, flags: &str) -> Result<()> {
         let input = self.write_input(bench, 1)?;
-        bench
-            .ours(
-                "rlhf-data",
-                &format!("{} --input {input} --model {MODEL} --eval-rows 0 {flags}", self.command),
-            )
-            .map(drop)
+        bench.ours("rlhf-data", &format!("{} --input {input} --eval-rows 0 {flags}", self.command)).map(drop)
     }
 
     fn write_input(&self, bench: &Bench, copies: usize) -> Result<&'static str> {
@@ -78,7 +73,7 @@ impl Case {
     }
 }
 
-fn median(mut costs: Vec<Cost>) -> Option<Cost> {
+pub fn median(mut costs: Vec<Cost>) -> Option<Cost> {
     costs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
     costs.get(costs.len() / 2).copied()
 }

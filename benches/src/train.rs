@@ -1,8 +1,9 @@
-//! Training gpt2: the mean time of a step or a round after the first, on the same rows as the peers.
+//! Training: the mean time of a step or a round after the first, on the same rows as the peers.
 
 use std::fs;
 
 use anyhow::{Context, Result};
+use rlhf_ops::Device;
 use rlhf_ops::flops::matrix_rate;
 use serde_json::Value;
 
@@ -11,7 +12,9 @@ use crate::process::{Bench, Cost, MODEL, Peer};
 use crate::report::{self, verdict};
 
 pub struct Case {
+    /// Starts with the method's.
     pub name: &'static str,
+    model: &'static str,
     data: (prepare::Case, &'static str),
     /// What we and the peers both take.
     flags: &'static str,
@@ -32,9 +35,10 @@ const fn tuned(target: f64) -> Peer {
 const PPO: &str = "--preset none --reward classifier --ignore-eos --kl-coef 0.05 \
     --reward-model distilbert/distilbert-base-uncased-finetuned-sst-2-english";
 
-pub const CASES: [Case; 4] = [
+pub const CASES: [Case; 6] = [
     Case {
         name: "dpo",
+        model: MODEL,
         data: (SQL, ""),
         flags: "--batch-size 16 --steps 4",
         unit: "step",
@@ -43,6 +47,7 @@ pub const CASES: [Case; 4] = [
     },
     Case {
         name: "prm",
+        model: MODEL,
         data: (STEPWISE, "--max-length 512"),
         flags: "--batch-size 8 --steps 4",
         unit: "step",
@@ -51,6 +56,7 @@ pub const CASES: [Case; 4] = [
     },
     Case {
         name: "ppo",
+        model: MODEL,
         data: (IMDB, ""),
         flags: "--rollouts 32 --batch-size 16 --new-tokens 32 --rounds 2",
         unit: "round",
@@ -59,24 +65,43 @@ pub const CASES: [Case; 4] = [
     },
     Case {
         name: "ppo-top-2",
+        model: MODEL,
         data: (IMDB, ""),
         flags: "--rollouts 32 --batch-size 16 --new-tokens 32 --rounds 2 --unfrozen-layers 2",
         unit: "round",
         our_flags: PPO,
         peers: &[trl("trl-ppo", "ppo.py", 4.0)],
     },
+    Case {
+        name: "ppo-t5",
+        model: "google-t5/t5-small",
+        data: (IMDB, ""),
+        flags: "--rollouts 32 --batch-size 16 --new-tokens 32 --rounds 2",
+        unit: "round",
+        our_flags: PPO,
+        peers: &[trl("trl-ppo", "ppo.py", 2.5)],
+    },
+    Case {
+        name: "dpo-smollm2",
+        model: "HuggingFaceTB/SmolLM2-135M",
+        data: (SQL, ""),
+        flags: "--batch-size 16 --steps 4",
+        unit: "step",
+        our_flags: "",
+        peers: &[tuned(3.0)],
+    },
 ];
 
 impl Case {
     pub fn run(&self, bench: &Bench) -> Result<()> {
         println!("train {}, one {}: {}", self.name, self.unit, self.flags);
-        self.data.0.prepare(bench, self.data.1)?;
-        let flags = format!("--data out.parquet --model {MODEL} {}", self.flags);
-        let plain = "--no-shuffle --lr 1e-5 --warmup 0 --eval-every 0 --out run";
+        self.data.0.prepare(bench, &format!("--model {} {}", self.model, self.data.1))?;
+        let flags = format!("--data out.parquet --model {} {}", self.model, self.flags);
+        let plain = "--no-shuffle --lr 1e-5 --device cpu --warmup 0 --eval-every 0 --save-every 0 --out run";
         // A shared machine's rate drifts, so it is measured on both sides of the run.
-        let before = matrix_rate();
+        let before = matrix_rate(Device::Cpu)?;
         let peak_mb = bench.ours("rlhf-train", &format!("{flags} {} {plain}", self.our_flags))?.peak_mb;
-        let rate = (before + matrix_rate()) / 2.0;
+        let rate = (before + matrix_rate(Device::Cpu)?) / 2.0;
         let (seconds, flops) = self.read_metrics(bench)?;
         fs::remove_dir_all(bench.path("run"))?;
 
@@ -89,7 +114,7 @@ impl Case {
         );
         let mut least_mb = f64::INFINITY;
         for peer in self.peers {
-            let method = if self.unit == "step" { self.name } else { "" };
+            let method = if self.unit == "step" { &self.name[..3] } else { "" };
             let Some((cost, printed)) = bench.peer(peer, &format!("{method} {flags}"))? else {
                 return Ok(());
             };
