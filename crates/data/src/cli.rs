@@ -11,8 +11,8 @@ use crate::encode::ChatOptions;
 use crate::inspect::{InspectOptions, inspect};
 use crate::prepare::prepare;
 use crate::recipe::{
-    Bbh, BbhOptions, Imdb, ImdbOptions, Preference, PreferenceOptions, Prompts, PromptsOptions, Sft, Sql,
-    Stepwise, StepwiseOptions,
+    Bbh, BbhOptions, Gsm8k, Imdb, ImdbOptions, Preference, PreferenceOptions, Prompts, PromptsOptions, Sft,
+    Sql, Stepwise, StepwiseOptions,
 };
 use crate::sieve::Dedup;
 
@@ -36,14 +36,14 @@ enum Command {
         #[command(flatten)]
         common: Common,
     },
-    /// Chosen and rejected answers, for DPO
+    /// Chosen and rejected answers, for DPO or a reward model
     Preference {
         #[command(flatten)]
         options: PreferenceOptions,
         #[command(flatten)]
         common: Common,
     },
-    /// Prompts, optionally with a target, for PPO
+    /// Prompts, optionally with a target, for PPO or GRPO
     Prompts {
         #[command(flatten)]
         options: PromptsOptions,
@@ -76,6 +76,13 @@ enum Named {
     Bbh {
         #[command(flatten)]
         options: BbhOptions,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Grade-school word problems with their final numbers, as prompts for GRPO
+    Gsm8k {
+        #[command(flatten)]
+        options: ChatOptions,
         #[command(flatten)]
         common: Common,
     },
@@ -183,6 +190,7 @@ impl Cli {
             Command::Prepare(Named::Bbh { options, common }) => {
                 prepare::<Bbh>(&options.settled(&common)?, &common)
             }
+            Command::Prepare(Named::Gsm8k { options, common }) => prepare::<Gsm8k>(&options, &common),
             Command::Stepwise { options, common } => prepare::<Stepwise>(&options, &common),
             Command::Preference { options, common } => prepare::<Preference>(&options, &common),
             Command::Prompts { options, common } => prepare::<Prompts>(&options, &common),

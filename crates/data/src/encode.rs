@@ -208,10 +208,7 @@ impl Encoder {
         let (prompt, answer, tools) = match shaped {
             Shaped::Plain { prompt, answers } => {
                 let answer = answers.get(which).map_or("", String::as_str);
-                let ids = match tokenizer.is_for_encoder_decoder() {
-                    true => tokenizer.encode(answer)?,
-                    false => tokenizer.encode_continuation(answer)?,
-                };
+                let ids = tokenizer.encode_answer(answer)?;
                 return self.ended(tokenizer.encode_prompt(prompt)?, answer, ids, setup);
             }
             Shaped::Chat { prompt, answers, tools } => (prompt, answers.get(which), tools),

@@ -133,11 +133,7 @@ pub fn prepare<R: Recipe>(options: &R::Options, common: &Common) -> Result<()> {
     destination.publish(training, sibling)?;
     report(&destination, &account, &parts);
     let path = shell_word(&destination.path.display().to_string());
-    say(&if R::KIND == Kind::Sft {
-        format!("next: rlhf-data inspect {path} --row 1")
-    } else {
-        format!("next: rlhf-train --data {path}{flags}")
-    });
+    say(&format!("next: rlhf-train --data {path}{flags}"));
     Ok(())
 }
 

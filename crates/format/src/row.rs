@@ -37,6 +37,22 @@ pub struct LabelledRow {
     pub labels: Vec<i32>,
 }
 
+impl LabelledRow {
+    /// Each label with its place.
+    pub fn labelled(&self) -> impl DoubleEndedIterator<Item = (usize, u32)> {
+        let labelled = self.labels.iter().enumerate().filter(|(_, label)| **label != IGNORE);
+        labelled.map(|(place, label)| (place, label.cast_unsigned()))
+    }
+
+    /// A demonstration's prompt, of at least one token, and its answer: the last stretch of it that is learned.
+    pub fn last_exchange(&self) -> (&[u32], &[u32]) {
+        let end = self.labelled().next_back().map_or(1, |(last, _)| last + 1);
+        let start =
+            self.labels[..end].iter().rposition(|&label| label == IGNORE).map_or(1, |before| before + 1);
+        self.input_ids[..end].split_at(start)
+    }
+}
+
 impl Row {
     /// The positions that a model needs for this row: for a preference, the prompt and the longer answer.
     pub fn length(&self) -> usize {

@@ -9,6 +9,8 @@ use crate::cache::Cache;
 use crate::remote::{self, Unreachable};
 
 const MAIN: &str = "main";
+/// What a saved adapter has in place of config.json, which would make `transformers` look for whole weights.
+pub const MERGED_CONFIG: &str = "merged_config.json";
 
 /// Where a model's files are.
 #[derive(Clone, Debug)]
@@ -44,6 +46,10 @@ impl Repo {
         &self.name
     }
 
+    pub fn is_folder(&self) -> bool {
+        matches!(self.place, Place::Folder(_))
+    }
+
     /// The path of a file that must be there, downloaded if need be.
     pub fn file(&self, file: &str) -> Result<PathBuf> {
         let cache = match &self.place {
@@ -66,7 +72,10 @@ impl Repo {
     pub fn optional_file(&self, file: &str) -> Result<Option<PathBuf>> {
         let cache = match &self.place {
             Place::Hub(cache) => cache,
-            Place::Folder(folder) => return Ok(Some(folder.join(file)).filter(|path| path.is_file())),
+            Place::Folder(folder) => {
+                let names = [file].into_iter().chain((file == "config.json").then_some(MERGED_CONFIG));
+                return Ok(names.map(|name| folder.join(name)).find(|path| path.is_file()));
+            }
         };
         if cache.is_known_missing(MAIN, file) {
             return Ok(cache.file(MAIN, file));

@@ -18,6 +18,8 @@ pub enum Task {
     Language(Option<ValueHead>),
     /// Judging the step that ends at a token: class 0 is wrong and 1 is right.
     Steps,
+    /// Giving a whole text one number, at its last token.
+    Score,
     /// Classifying a whole text from its first token, with the checkpoint's own labels.
     Classify,
 }
@@ -32,7 +34,7 @@ pub enum ValueHead {
 /// A family's answer to a [`Task`].
 pub struct Heads {
     /// The `transformers` class that loads the saved model.
-    pub architecture: &'static str,
+    pub architecture: String,
     /// The language head, and what its logits are divided by.
     pub vocabulary: Option<(Param, f32)>,
     pub head: Option<Head>,
@@ -41,20 +43,20 @@ pub struct Heads {
 impl Heads {
     pub fn language(
         plan: &mut Plan,
-        architecture: &'static str,
+        architecture: &str,
         (tokens, is_tied): (Param, bool),
         value: Option<ValueHead>,
     ) -> Self {
         let weight = if is_tied { tokens } else { plan.table(LANGUAGE_HEAD, tokens.rows, tokens.cols) };
         Self {
-            architecture,
+            architecture: architecture.into(),
             vocabulary: Some((weight, 1.0)),
             head: value.map(|kind| Head::value(plan, kind, tokens.cols)),
         }
     }
 
-    pub fn scoring(architecture: &'static str, head: Head) -> Self {
-        Self { architecture, vocabulary: None, head: Some(head) }
+    pub fn scoring(architecture: &str, head: Head) -> Self {
+        Self { architecture: architecture.into(), vocabulary: None, head: Some(head) }
     }
 }
 
@@ -69,12 +71,12 @@ impl Head {
     /// The last layer starts at zero, so the first values do not depend on the seed.
     fn value(plan: &mut Plan, kind: ValueHead, width: usize) -> Self {
         let mut layer = |name, inputs, outputs, fresh| {
-            plan.new_linear(&format!("{VALUE_HEAD_PREFIX}{name}"), inputs, outputs, fresh)
+            plan.new_linear(&format!("{VALUE_HEAD_PREFIX}{name}"), (inputs, outputs), true, fresh)
         };
         match kind {
             ValueHead::Linear => Self { hidden: None, output: layer("output", width, 1, Fresh::Zero) },
             ValueHead::TwoLayer => {
-                let hidden = layer("hidden", width, 2 * width, Fresh::Uniform((width as f32).sqrt().recip()));
+                let hidden = layer("hidden", width, 2 * width, Fresh::for_inputs(width));
                 Self {
                     hidden: Some((hidden, Activation::Relu)),
                     output: layer("output", 2 * width, 1, Fresh::Zero),
@@ -84,7 +86,20 @@ impl Head {
     }
 
     pub(crate) fn steps(plan: &mut Plan, name: &str, width: usize) -> Self {
-        Self { hidden: None, output: plan.new_linear(name, width, 2, Fresh::Zero) }
+        Self { hidden: None, output: plan.new_linear(name, (width, 2), true, Fresh::Zero) }
+    }
+
+    /// A decoder's, as `transformers` has it.
+    pub(crate) fn score(plan: &mut Plan, width: usize) -> Self {
+        Self { hidden: None, output: plan.new_linear("score", (width, 1), false, Fresh::Zero) }
+    }
+
+    /// An encoder-decoder's, likewise.
+    pub(crate) fn two_layer_score(plan: &mut Plan, width: usize) -> Self {
+        let hidden =
+            plan.new_linear("classification_head.dense", (width, width), true, Fresh::for_inputs(width));
+        let output = plan.new_linear("classification_head.out_proj", (width, 1), true, Fresh::Zero);
+        Self { hidden: Some((hidden, Activation::Tanh)), output }
     }
 
     pub fn forward(self, tape: &mut Tape, states: &Value) -> Result<Value> {

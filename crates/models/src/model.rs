@@ -9,9 +9,10 @@ use rlhf_ops::vocabulary::Vocabulary;
 use rlhf_ops::{Array, Cache, Device, Forest, Layout, Precision, Tape, Value, Weights};
 use serde_json::Value as Json;
 
-use crate::checkpoint::Stored;
+use crate::checkpoint::{Source, Stored};
 use crate::family::{self, Declared};
 use crate::head::{Head, Task};
+use crate::lora::Lora;
 use crate::plan::{Plan, Trained};
 use crate::shape::Shape;
 use crate::stack::Input;
@@ -24,7 +25,7 @@ pub struct Model {
     pub(crate) parts: Declared,
     pub(crate) plan: Plan,
     /// What it was loaded from, where a device holds its frozen weights only rounded.
-    pub(crate) origin: OnceLock<Stored>,
+    pub(crate) origin: OnceLock<Source>,
     /// How many of the body's layers the frozen trunk has. `None` when there is no trunk to reuse.
     trunk_layers: Option<usize>,
 }
@@ -53,10 +54,8 @@ impl Trunk {
         let array = |part| {
             for precision in [Precision::F32, Precision::Bf16] {
                 let name = format!("{name}:{part}:{}", precision.bytes());
-                if let Some(&[rows, cols]) = stored.shape(&name) {
-                    let mut floats = vec![0.0; rows * cols];
-                    stored.read(&name, &mut floats)?;
-                    return Array::restored(device, floats, cols, precision).map(Some);
+                if let Some(&[_, cols]) = stored.shape(&name) {
+                    return Array::restored(device, stored.whole(&name)?, cols, precision).map(Some);
                 }
             }
             Ok(None)
@@ -65,8 +64,13 @@ impl Trunk {
         Ok(array("stream")?.map(|stream| Self { stream, source }))
     }
 
-    /// The trunk of the forest that has each part's trees in turn.
-    pub fn concat(parts: &[&Self]) -> Result<Option<Self>> {
+    /// That of its last `rows` alone, to follow another answer to the same prompt.
+    pub fn tail(&self, rows: usize) -> Self {
+        Self { stream: self.stream.slice(self.stream.rows() - rows..self.stream.rows()), source: None }
+    }
+
+    /// The trunk of the forest that has each part's segments in turn.
+    pub fn concat(parts: &[Self]) -> Result<Option<Self>> {
         let source = Array::concat(parts.iter().filter_map(|part| part.source.as_ref()))?;
         Ok(Array::concat(parts.iter().map(|part| &part.stream))?.map(|stream| Self { stream, source }))
     }
@@ -75,11 +79,17 @@ impl Trunk {
 impl Model {
     /// Reads config.json and no weights.
     pub fn describe(repo: &Repo, task: Task, trained: Trained) -> Result<Self> {
+        Self::describe_adapted(repo, task, trained, None)
+    }
+
+    /// With `lora`, only adapters and new heads learn.
+    pub fn describe_adapted(repo: &Repo, task: Task, trained: Trained, lora: Option<Lora>) -> Result<Self> {
         let describe = || {
             let config =
                 serde_json::from_slice(&fs::read(repo.file("config.json")?)?).context("config.json")?;
-            let mut plan = Plan::new(trained);
+            let mut plan = Plan::new(trained, lora);
             let parts = family::declare(&config, task, &mut plan)?;
+            plan.lora.iter().try_for_each(|lora| lora.check_targets(&plan.adaptable))?;
             let trunk_layers = match trained {
                 Trained::Top(top) => Some(parts.shape.layers - top),
                 Trained::All | Trained::Nothing => None,
@@ -95,6 +105,15 @@ impl Model {
 
     pub fn layout(&self) -> &Layout {
         &self.plan.layout
+    }
+
+    pub fn has_adapters(&self) -> bool {
+        self.plan.lora.is_some()
+    }
+
+    /// A key of its config.json.
+    pub fn config(&self, key: &str) -> &Json {
+        &self.config[key]
     }
 
     /// A hash of its config and every weight, whatever order they are laid out in.
@@ -160,11 +179,6 @@ impl Model {
     /// A classifier's class names, in order.
     pub fn labels(&self) -> Vec<String> {
         labels(&self.config)
-    }
-
-    /// What a classifier was trained for, if its config says.
-    pub fn problem_type(&self) -> Option<&str> {
-        self.config["problem_type"].as_str()
     }
 
     pub fn vocabulary(&self, temperature: f32) -> Result<Vocabulary> {

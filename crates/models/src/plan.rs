@@ -1,11 +1,14 @@
 //! Lays out a model's parameters as a family declares them, deciding which are trained.
 
 use anyhow::{Result, ensure};
+use rlhf_ops::adapter::Adapter;
 use rlhf_ops::linear::{Linear, Stored};
 use rlhf_ops::norm::Norm;
 use rlhf_ops::{Layout, Param};
 
-/// Which weights learn.
+use crate::lora::{Adapted, Lora, tensor_names};
+
+/// Which weights learn or, with adapters, which layers have them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trained {
     All,
@@ -22,6 +25,13 @@ pub enum Fresh {
     Uniform(f32),
 }
 
+impl Fresh {
+    /// As PyTorch starts a linear layer.
+    pub fn for_inputs(inputs: usize) -> Self {
+        Self::Uniform((inputs as f32).sqrt().recip())
+    }
+}
+
 pub struct Plan {
     pub layout: Layout,
     /// The only parameters that a checkpoint may lack.
@@ -30,20 +40,27 @@ pub struct Plan {
     pub aliases: Vec<(String, String)>,
     /// Tensors that a checkpoint may have only if they are zero.
     pub zeros: Vec<&'static str>,
-    trained: Trained,
-    /// Whether the parameters now being declared learn.
+    pub trained: Trained,
+    pub lora: Option<Lora>,
+    pub adapted: Vec<Adapted>,
+    /// The layers that could have an adapter.
+    pub adaptable: Vec<String>,
+    /// Whether what is now being declared learns, itself or through adapters.
     learning: bool,
 }
 
 impl Plan {
     /// Starts at the embeddings.
-    pub fn new(trained: Trained) -> Self {
+    pub fn new(trained: Trained, lora: Option<Lora>) -> Self {
         Self {
             layout: Layout::default(),
             fresh: Vec::new(),
             aliases: Vec::new(),
             zeros: Vec::new(),
             trained,
+            lora,
+            adapted: Vec::new(),
+            adaptable: Vec::new(),
             learning: trained == Trained::All,
         }
     }
@@ -86,9 +103,13 @@ impl Plan {
         }
     }
 
+    fn trains_weights(&self) -> bool {
+        self.learning && self.lora.is_none()
+    }
+
     /// A `weight` with no bias.
     pub fn table(&mut self, name: &str, rows: usize, width: usize) -> Param {
-        self.layout.add(format!("{name}.weight"), &[rows, width], self.learning)
+        self.layout.add(format!("{name}.weight"), &[rows, width], self.trains_weights())
     }
 
     /// A table that checkpoints may store under any of the names that share it.
@@ -105,7 +126,7 @@ impl Plan {
     }
 
     fn vector(&mut self, name: &str, part: &str, width: usize) -> Param {
-        self.layout.add(format!("{name}.{part}"), &[width], self.learning)
+        self.layout.add(format!("{name}.{part}"), &[width], self.trains_weights())
     }
 
     pub fn rms_norm(&mut self, name: &str, width: usize, epsilon: f32) -> Norm {
@@ -123,7 +144,8 @@ impl Plan {
     /// GPT-2's kind of linear layer.
     pub fn conv1d(&mut self, name: &str, inputs: usize, outputs: usize) -> Linear {
         let weight = self.table(name, inputs, outputs);
-        Linear { weight, bias: Some(self.vector(name, "bias", outputs)), stored: Stored::InOut }
+        let linear = Linear::new(weight, Some(self.vector(name, "bias", outputs)), Stored::InOut);
+        self.adapt(linear, &[(name.into(), outputs)], inputs)
     }
 
     pub fn linear(&mut self, name: &str, inputs: usize, outputs: usize, has_bias: bool) -> Linear {
@@ -132,23 +154,60 @@ impl Plan {
 
     /// Several layers on one input, each with its name and outputs, run as one whose outputs lie side by side.
     pub fn stacked_linear(&mut self, layers: &[(String, usize)], inputs: usize, has_bias: bool) -> Linear {
+        let linear = self.stack(layers, inputs, has_bias, self.trains_weights());
+        self.adapt(linear, layers, inputs)
+    }
+
+    fn stack(
+        &mut self,
+        layers: &[(String, usize)],
+        inputs: usize,
+        has_bias: bool,
+        is_trained: bool,
+    ) -> Linear {
         let mut stack = |part, inputs: &[usize]| {
             let tensors = layers
                 .iter()
                 .map(|(name, outputs)| (format!("{name}.{part}"), [&[*outputs], inputs].concat()));
-            self.layout.add_stacked(tensors, self.learning)
+            self.layout.add_stacked(tensors, is_trained)
         };
-        Linear {
-            weight: stack("weight", &[inputs]),
-            bias: has_bias.then(|| stack("bias", &[])),
-            stored: Stored::OutIn,
-        }
+        Linear::new(stack("weight", &[inputs]), has_bias.then(|| stack("bias", &[])), Stored::OutIn)
     }
 
-    /// A layer of a head that the checkpoint need not have.
-    pub fn new_linear(&mut self, name: &str, inputs: usize, outputs: usize, fresh: Fresh) -> Linear {
-        let linear = self.linear(name, inputs, outputs, true);
-        self.fresh.extend([linear.weight].into_iter().chain(linear.bias).map(|param| (param, fresh)));
+    /// Adapters start as PEFT's do, and change nothing until they have learned.
+    fn adapt(&mut self, mut linear: Linear, layers: &[(String, usize)], inputs: usize) -> Linear {
+        let Some(lora) = self.lora.as_ref().filter(|_| self.learning) else { return linear };
+        let mut first_output = 0;
+        for (place, (layer, outputs)) in layers.iter().enumerate() {
+            self.adaptable.push(layer.clone());
+            if lora.wants(layer) {
+                let [down, up] = tensor_names(layer);
+                let down = self.layout.add(down, &[lora.rank, inputs], true);
+                let up = self.layout.add(up, &[*outputs, lora.rank], true);
+                self.fresh.extend([(down, Fresh::for_inputs(inputs)), (up, Fresh::Zero)]);
+                let adapter = Adapter { down, up, scale: lora.scale(), first_output };
+                linear.adapters[place] = Some(adapter);
+                self.adapted.push(Adapted { layer: layer.clone(), adapter, stored: linear.stored });
+            }
+            first_output += outputs;
+        }
+        linear
+    }
+
+    pub fn is_adapter(&self, param: Param) -> bool {
+        self.adapted.iter().any(|Adapted { adapter, .. }| [adapter.down, adapter.up].contains(&param))
+    }
+
+    /// A layer of a head that the checkpoint need not have. It learns whole, also beside adapters.
+    pub fn new_linear(
+        &mut self,
+        name: &str,
+        (inputs, outputs): (usize, usize),
+        has_bias: bool,
+        fresh: Fresh,
+    ) -> Linear {
+        let linear = self.stack(&[(name.into(), outputs)], inputs, has_bias, self.learning);
+        self.fresh.extend(linear.params().map(|param| (param, fresh)));
         linear
     }
 }

@@ -12,6 +12,7 @@
 //! repeat bit for bit on one kind of machine.
 
 pub mod activation;
+pub mod adapter;
 mod array;
 pub mod attention;
 mod cache;

@@ -89,18 +89,18 @@ impl<'a> Tape<'a> {
         self.recomputes
     }
 
-    /// Runs `work` now with nothing kept, and again when its gradient is wanted. `sample` is one of its
-    /// weights, which are all trained or all frozen.
+    /// Runs `work` now with nothing kept, and again when its gradient is wanted. `params` hold a
+    /// trained weight if it reads any.
     pub fn scope(
         &mut self,
         inputs: Vec<Value>,
-        sample: Param,
+        params: &[Param],
         work: impl Fn(&mut Tape, &[Value]) -> Result<Value> + 'a,
     ) -> Result<Value> {
         let (weights, slots) = (self.weights, Vec::from_iter(inputs.iter().map(|input| input.slot)));
         let constants: Vec<_> = inputs.iter().map(|input| Value::constant(input.array.clone())).collect();
         let output = work(&mut Tape::inference(weights), &constants)?.array;
-        Ok(self.record(output, &slots, &[sample], move |gradient, outer| {
+        Ok(self.record(output, &slots, params, move |gradient, outer| {
             // The inputs have the first slots, whose steps never run.
             let mut tape = Tape::recording(weights);
             let mut leaf =

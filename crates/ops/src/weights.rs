@@ -17,6 +17,7 @@ pub struct Weights {
     /// The trained ones in f32, where that precision is lower.
     pub(crate) master: Option<Storage>,
     frozen: Arc<Storage>,
+    adapts: bool,
 }
 
 fn view(storage: &Storage, param: Param) -> View<'_> {
@@ -51,13 +52,23 @@ impl Weights {
             trained: Storage::zeros(device, layout.trained_len(), precision)?,
             master: master.transpose()?,
             frozen: Arc::new(Storage::zeros(device, layout.frozen_len(), precision)?),
+            adapts: true,
         })
     }
 
     /// A reference model that cannot drift: it copies the trained numbers as operations read them, and
-    /// shares the frozen ones.
+    /// shares the frozen ones. Adapters are off in it.
     pub fn snapshot(&self) -> Result<Self> {
-        Ok(Self { trained: self.trained.duplicate()?, master: None, frozen: self.frozen.clone() })
+        Ok(Self {
+            trained: self.trained.duplicate()?,
+            master: None,
+            frozen: self.frozen.clone(),
+            adapts: false,
+        })
+    }
+
+    pub(crate) fn adapts(&self) -> bool {
+        self.adapts
     }
 
     pub fn device(&self) -> Device {

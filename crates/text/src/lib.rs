@@ -13,10 +13,12 @@ mod pieces;
 mod python;
 mod seam;
 mod settings;
+mod steps;
 mod template;
 mod tokenizer;
 
 pub use chat::{Chat, Rendered, Turn};
 pub use message::{Call, Message, Speaker};
+pub use steps::StepLayout;
 pub use template::ChatTemplate;
 pub use tokenizer::{SpecialIds, Tokenizer};

@@ -1,5 +1,6 @@
 //! A conversation, whatever layout it was stored in and whatever template will render it.
 
+use anyhow::{Context, Result};
 use serde_json::{Value as Json, json};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,6 +63,30 @@ impl Message {
     /// Whether it says and calls nothing.
     pub fn is_empty(&self) -> bool {
         self.content.trim().is_empty() && self.calls.is_empty() && self.reasoning.is_none()
+    }
+
+    /// What [`Self::to_json`] gave.
+    pub fn from_json(message: &Json) -> Result<Self> {
+        let speakers =
+            [Speaker::System, Speaker::Developer, Speaker::User, Speaker::Assistant, Speaker::Tool];
+        let speaker = speakers.into_iter().find(|speaker| message["role"] == speaker.role());
+        let text = |value: &Json| value.as_str().map(String::from);
+        let call = |call: &Json| Call {
+            id: text(&call["id"]),
+            name: text(&call["function"]["name"]).unwrap_or_default(),
+            arguments: call["function"]["arguments"].clone(),
+        };
+        let calls = Vec::from_iter(message["tool_calls"].as_array().into_iter().flatten().map(call));
+        let content = text(&message["content"]).or((!calls.is_empty()).then(String::new));
+        Ok(Self {
+            speaker: speaker.context("a message's role is not system, developer, user, assistant or tool")?,
+            content: content.context("a message's content is not text")?,
+            reasoning: text(&message["reasoning_content"]),
+            calls,
+            call_id: text(&message["tool_call_id"]),
+            name: text(&message["name"]),
+            is_muted: false,
+        })
     }
 
     /// In OpenAI's form.

@@ -107,6 +107,11 @@ impl Tokenizer {
         self.encode(text)
     }
 
+    /// What follows [`Self::encode_prompt`], without an end token.
+    pub fn encode_answer(&self, text: &str) -> Result<Vec<u32>> {
+        if self.is_for_encoder_decoder() { self.encode(text) } else { self.encode_continuation(text) }
+    }
+
     /// A prompt with one beginning-of-text token if the model uses one, and for an encoder one end token.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let (opening, mut ids) = (self.opening(), self.encode(text)?);

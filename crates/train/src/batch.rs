@@ -2,14 +2,25 @@
 
 use anyhow::Result;
 use candle_core::{Device, Tensor, Var};
+use rlhf_models::{Model, Trunk};
 use rlhf_ops::{Forest, Gradients, Tape, Value};
+use serde::{Deserialize, Serialize};
 
 /// Runs of items with at most `budget` tokens each. A longer item goes alone.
-pub fn pieces<T>(mut items: &[T], budget: usize, tokens: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
+pub fn pieces<T>(items: &[T], budget: usize, tokens: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
+    pieces_after(items, budget, move |_, item| tokens(item))
+}
+
+/// Likewise, where an item's tokens depend on the one before it in its piece.
+pub fn pieces_after<T>(
+    mut items: &[T],
+    budget: usize,
+    tokens: impl Fn(Option<&T>, &T) -> usize,
+) -> impl Iterator<Item = &[T]> {
     std::iter::from_fn(move || {
-        let mut total = 0;
-        let fitting = items.iter().take_while(|item| {
-            total += tokens(item);
+        let (mut total, mut before) = (0, None);
+        let fitting = items.iter().take_while(|&item| {
+            total += tokens(before.replace(item), item);
             total <= budget
         });
         items.split_off(..fitting.count().max(1))
@@ -35,6 +46,21 @@ impl Answers {
             self.rows.extend([last].into_iter().chain(self.forest.rows(child)).map(|row| row as u32));
             self.targets.extend_from_slice(answer);
         }
+    }
+
+    /// A text with `labels` at some of its places after the first. What precedes them all is the prompt.
+    pub fn push_labelled(&mut self, ids: &[u32], labels: &[(usize, u32)]) {
+        let Some((&(first, _), &(last, _))) = labels.first().zip(labels.last()) else { return };
+        let (start, root) = (self.forest.len(), self.forest.push_root(&ids[..first]));
+        self.forest.push_child(root, &ids[first..last]);
+        self.rows.extend(labels.iter().map(|(place, _)| (start + place - 1) as u32));
+        self.targets.extend(labels.iter().map(|(_, label)| label));
+    }
+
+    /// Of the targets.
+    pub fn log_probs(&self, model: &Model, tape: &mut Tape, trunk: Option<&Trunk>) -> Result<Value> {
+        let states = model.states(tape, &self.forest, trunk, &self.rows)?;
+        model.vocabulary(1.0)?.log_probs(tape, &states, &self.targets)
     }
 }
 
@@ -66,9 +92,39 @@ pub fn column(values: impl IntoIterator<Item = f64>) -> candle_core::Result<Tens
     Tensor::from_iter(values, &Device::Cpu)?.unsqueeze(1)
 }
 
+/// Of a column. It is the first entry of the log-softmax of `(x, 0)`.
+pub fn log_sigmoid(column: &Tensor) -> candle_core::Result<Tensor> {
+    candle_nn::ops::log_softmax(&Tensor::cat(&[column, &column.zeros_like()?], 1)?, 1)?.narrow(1, 0, 1)
+}
+
 /// NaN for no values.
 pub fn mean(values: impl IntoIterator<Item = impl Into<f64>>) -> f64 {
     let (sum, count) =
         values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value.into(), count + 1.0));
     sum / count
+}
+
+/// A running mean and variance, by Welford's method.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Moments {
+    pub count: f64,
+    pub mean: f64,
+    squares: f64,
+}
+
+impl Moments {
+    pub fn with(mut self, values: impl Iterator<Item = f64>) -> Self {
+        for value in values {
+            self.count += 1.0;
+            let distance = value - self.mean;
+            self.mean += distance / self.count;
+            self.squares += distance * (value - self.mean);
+        }
+        self
+    }
+
+    /// Unbiased, and zero for one value.
+    pub fn variance(self) -> f64 {
+        self.squares / (self.count - 1.0).max(1.0)
+    }
 }

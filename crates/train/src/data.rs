@@ -69,6 +69,7 @@ impl Data {
     pub fn largest_batch(&self, size: usize, new_tokens: usize) -> Result<(usize, f64)> {
         let sizes = |row: Row| match (row.ids().map(<[u32]>::len), &row) {
             ([prompt, ..], Row::Prompt(_)) => (prompt + new_tokens, new_tokens),
+            ([all, ..], Row::Labelled(row)) => (all, row.labelled().count()),
             ([first, chosen, rejected], _) => (first + chosen + rejected, chosen + rejected),
         };
         let rows = self

@@ -9,6 +9,8 @@ use rlhf_ops::{Device, Precision};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::settings::RunSettings;
+
 #[derive(Args, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub struct DeviceSettings {
@@ -35,6 +37,39 @@ pub enum Dtype {
 }
 
 const OTHER_BUILD: &str = "this build computes only on a CPU; `make cuda` builds one for GPUs";
+
+/// What a dry run plans for where there is no GPU to ask.
+const ASSUMED_GPU_GB: f64 = 40.0;
+
+/// What a run's memory is planned for.
+pub struct Hardware {
+    pub name: String,
+    pub precision: Precision,
+    /// `None` for a CPU.
+    pub gpu_bytes: Option<usize>,
+}
+
+impl Hardware {
+    /// With the device. A dry run can plan for a GPU that is not there.
+    pub fn open(run: &mut RunSettings) -> Result<(Device, Self)> {
+        match run.device.open() {
+            Err(error) if run.dry_run && run.device.device == Some(DeviceName::Cuda) => {
+                note(&format!("{error:#}; this plan is for a GPU of --memory-gb"));
+                let (precision, dtype) = match run.device.dtype.get_or_insert(Dtype::Bf16) {
+                    Dtype::F32 => (Precision::F32, "f32"),
+                    Dtype::Bf16 => (Precision::Bf16, "bf16"),
+                };
+                let gigabytes = run.memory_gb.unwrap_or(ASSUMED_GPU_GB).min(1e6);
+                let name = format!("an assumed GPU, {gigabytes} GB, {dtype}");
+                Ok((Device::Cpu, Self { name, precision, gpu_bytes: Some((gigabytes * 1e9) as usize) }))
+            }
+            device => device.map(|device| {
+                let gpu_bytes = device.gpu().map(|gpu| gpu.capacity);
+                (device, Self { name: device.to_string(), precision: device.precision(), gpu_bytes })
+            }),
+        }
+    }
+}
 
 impl DeviceSettings {
     /// Fills in the defaults.

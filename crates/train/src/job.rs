@@ -9,12 +9,14 @@ use rlhf_ops::{Device, Tape, Weights};
 use rlhf_text::Tokenizer;
 
 use crate::data::Data;
+use crate::device::Hardware;
 use crate::memory::Budget;
 use crate::settings::Settings;
 
 pub struct Job {
     pub settings: Settings,
     pub device: Device,
+    pub hardware: Hardware,
     pub budget: Budget,
     pub data: Data,
     pub repo: Repo,
@@ -28,8 +30,8 @@ pub struct Job {
 
 impl Job {
     pub fn open(mut settings: Settings, file: PreparedFile, kind: Kind, task: Task) -> Result<Self> {
-        let device = settings.run.device.open()?;
-        let budget = Budget::new(device, &settings.optimizer);
+        let (device, hardware) = Hardware::open(&mut settings.run)?;
+        let budget = Budget::new(&hardware, &settings.optimizer);
         let repo = Repo::model(settings.run.model.as_deref().context("no model is named")?)?;
         settings.run.model = Some(repo.name().into());
         let mut tokenizer = Tokenizer::load(&repo)?;
@@ -39,7 +41,12 @@ impl Job {
         }
         let end_of_turn =
             file.manifest().map_or(tokenizer.special().eos, |manifest| manifest.special_ids.end_of_turn);
-        let model = Model::describe(&repo, task, settings.optimizer.unfrozen_layers.into())?;
+        let model = Model::describe_adapted(
+            &repo,
+            task,
+            settings.optimizer.unfrozen_layers.into(),
+            settings.lora.settle()?,
+        )?;
         let others = model.end_tokens(&repo)?.into_iter().filter(|&token| Some(token) != end_of_turn);
         let stops = end_of_turn.into_iter().chain(others).collect();
         let data = Data::new(file, kind, &settings)?;
@@ -65,7 +72,7 @@ impl Job {
                 longest_row = (place, tokens);
             }
         }
-        Ok(Self { settings, device, budget, data, repo, model, tokenizer, stops, longest_row })
+        Ok(Self { settings, device, hardware, budget, data, repo, model, tokenizer, stops, longest_row })
     }
 
     /// The seed of one random stream. No stream depends on how much another has drawn.
@@ -92,17 +99,9 @@ impl Job {
         }
     }
 
-    /// The steps that `--steps` and `--epochs` allow, for a method that takes one batch of rows a step.
-    pub fn steps_over_rows(&self) -> usize {
-        let per_epoch = self.data.rows().div_ceil(self.settings.optimizer.batch_size);
-        let by_epochs = self.settings.run.epochs.map(|epochs| epochs.saturating_mul(per_epoch));
-        by_epochs.into_iter().chain(self.settings.run.steps).min().unwrap_or(per_epoch)
-    }
-
-    /// The rows that such a method has taken after so many steps.
-    pub fn rows_taken(&self, steps: usize) -> usize {
-        let (rows, size) = (self.data.rows(), self.settings.optimizer.batch_size);
-        steps / rows.div_ceil(size) * rows + steps % rows.div_ceil(size) * size
+    /// What so many tokens take in generation's cache.
+    pub fn cache_bytes(&self, tokens: usize) -> usize {
+        tokens.saturating_mul(self.model.cache_bytes_per_token(self.hardware.precision))
     }
 }
 

@@ -1,7 +1,7 @@
 //! `rlhf-train`: trains a language model on a prepared file.
 //!
 //! `settings` layers the defaults, a preset, a config and the flags. `job` opens the data and the
-//! model and checks that they fit. `trainer` is the one loop; it knows no method. A `method` turns
+//! model and checks that they fit, and `launch` plans the run. `trainer` is the one loop; it knows no method. A `method` turns
 //! batches into gradients, and knows no model family. `run` is what a run leaves on disk, and `using`
 //! has the commands that use a model without training it.
 
@@ -11,9 +11,11 @@ mod device;
 mod doctor;
 mod interrupt;
 mod job;
+mod launch;
 mod memory;
 mod method;
 mod progress;
+mod reading;
 mod report;
 mod reward;
 mod run;
@@ -26,29 +28,24 @@ use anyhow::Result;
 use clap::{ArgMatches, FromArgMatches};
 
 use crate::doctor::Doctor;
-use crate::method::{Dpo, MethodName, Ppo, Prm};
+use crate::launch::train;
+use crate::method::{Dpo, Grpo, MethodName, Offline, Online, Ppo, Prm, RewardModel, Sft};
 use crate::report::Compare;
 use crate::run::RunFolder;
 use crate::settings::{Layer, Settings, resolve, resolve_resumed};
 pub use crate::settings::{command, config_schema};
 use crate::using::{Eval, Generate, Score};
 
-/// Evaluates `$work` with `$method` as the type of the method that the settings name.
+/// Calls `$work` with the type of the method that the settings name.
 macro_rules! with_method {
-    ($settings:expr, $method:ident => $work:expr) => {
+    ($settings:expr, $($work:ident).+($($argument:expr),*)) => {
         match $settings.method() {
-            MethodName::Ppo => {
-                type $method = Ppo;
-                $work
-            }
-            MethodName::Dpo => {
-                type $method = Dpo;
-                $work
-            }
-            MethodName::Prm => {
-                type $method = Prm;
-                $work
-            }
+            MethodName::Ppo => $($work).+::<Online<Ppo>>($($argument),*),
+            MethodName::Grpo => $($work).+::<Online<Grpo>>($($argument),*),
+            MethodName::Dpo => $($work).+::<Offline<Dpo>>($($argument),*),
+            MethodName::Reward => $($work).+::<Offline<RewardModel>>($($argument),*),
+            MethodName::Prm => $($work).+::<Offline<Prm>>($($argument),*),
+            MethodName::Sft => $($work).+::<Offline<Sft>>($($argument),*),
         }
     };
 }
@@ -67,7 +64,7 @@ pub fn run(arguments: &ArgMatches) -> Result<()> {
             let (settings, file) = resolve(flags.clone(), flags.config()?, None)?;
             let eval =
                 Eval::from_arg_matches(arguments)?.starting_from(flags.config()?.settings()?.run.model);
-            with_method!(settings, M => eval.run::<M>(with_threads(settings)?, file))
+            with_method!(settings, eval.run(with_threads(settings)?, file))
         }
         _ => {
             let resumed = flags.settings()?.run.resume.map(|run| RunFolder::reopen(&run)).transpose()?;
@@ -75,7 +72,7 @@ pub fn run(arguments: &ArgMatches) -> Result<()> {
                 Some(folder) => resolve_resumed(folder.path(), flags)?,
                 None => resolve(flags.clone(), flags.config()?, None)?,
             };
-            with_method!(settings, M => trainer::train::<M>(with_threads(settings)?, file, resumed))
+            with_method!(settings, train(with_threads(settings)?, file, resumed))
         }
     }
 }

@@ -4,12 +4,12 @@ use std::cell::Cell;
 
 use anyhow::{Error, Result, ensure};
 use rlhf_format::note;
-use rlhf_ops::Device;
 use rlhf_ops::cuda::OutOfMemory;
 use rlhf_ops::vocabulary::Vocabulary;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::device::Hardware;
 use crate::job::Job;
 use crate::settings::OptimizerSettings;
 
@@ -19,7 +19,7 @@ const HOST_BYTES: usize = 150 << 20;
 /// A split is chosen with this much to spare, for the estimate's error.
 const MARGIN: f64 = 1.15;
 const MOST_HALVINGS: usize = 10;
-const ADVICE: &str = "lower that with --unfrozen-layers N, --recompute, fewer --piece-tokens, --new-tokens or --rollouts, \
+const ADVICE: &str = "lower that with --lora-rank N, --unfrozen-layers N, --recompute, fewer --piece-tokens, --new-tokens or --rollouts, \
     --dtype bf16 on a GPU, or shorter rows (--max-length in rlhf-data)";
 
 /// How much is worked on at once.
@@ -30,9 +30,9 @@ pub struct Budget {
 
 impl Budget {
     /// As the settings say, or else as large as is of use.
-    pub fn new(device: Device, settings: &OptimizerSettings) -> Self {
+    pub fn new(hardware: &Hardware, settings: &OptimizerSettings) -> Self {
         let (tokens, cache_bytes) =
-            device.gpu().map_or((1280, 1 << 30), |gpu| (16384, gpu.capacity.next_power_of_two() / 8));
+            hardware.gpu_bytes.map_or((1280, 1 << 30), |bytes| (16384, bytes.next_power_of_two() / 8));
         let cache_mb = settings.generation_mb.unwrap_or((cache_bytes >> 20).max(1));
         Self {
             tokens: Cell::new(settings.piece_tokens.unwrap_or(tokens)),
@@ -79,6 +79,7 @@ impl Budget {
 }
 
 /// What a method adds to the weights and the optimizer.
+#[derive(Default)]
 pub struct Needs {
     /// The most tokens in one row of a batch.
     pub row_tokens: usize,
@@ -160,7 +161,7 @@ pub fn in_gigabytes(bytes: usize) -> String {
 /// What the run's device has for it, with what it holds already.
 fn available(job: &Job) -> usize {
     let stated = job.settings.run.memory_gb.map(|gigabytes| (gigabytes * 1e9) as usize);
-    stated.or(job.device.gpu().map(|gpu| gpu.capacity)).or_else(on_host).unwrap_or(usize::MAX)
+    stated.or(job.hardware.gpu_bytes).or_else(on_host).unwrap_or(usize::MAX)
 }
 
 fn on_host() -> Option<usize> {
@@ -180,7 +181,7 @@ fn on_host() -> Option<usize> {
 
 /// On the run's device.
 fn estimate(job: &Job, needs: &Needs, split: Split) -> usize {
-    let (shape, layout, narrow) = (job.model.shape(), job.model.layout(), job.device.precision().bytes());
+    let (shape, layout, narrow) = (job.model.shape(), job.model.layout(), job.hardware.precision.bytes());
     // The weights, their gradient and Adam's two moments; a narrow copy to compute with; the reference.
     let per_trained = 4 * FLOAT + narrow % FLOAT + narrow * usize::from(needs.has_reference);
     let weights = per_trained * layout.trained_len() + narrow * layout.frozen_len();
@@ -191,10 +192,10 @@ fn estimate(job: &Job, needs: &Needs, split: Split) -> usize {
     let layers = job.model.trained_layers();
     let kept = if split.recomputes { layers * shape.width * FLOAT + per_layer } else { layers * per_layer };
     let activations = tokens * (kept + per_layer);
-    let scored = (tokens as f64 * scored_share).ceil() as usize;
-    let logits = (scored * shape.vocabulary).min(Vocabulary::default_chunk(job.device));
+    let scored = job.model.vocabulary(1.0).map_or(0, |_| (tokens as f64 * scored_share).ceil() as usize);
+    let logits = (scored * shape.vocabulary).min(Vocabulary::default_chunk(job.hardware.gpu_bytes));
     let (base, per_logit) =
-        if job.device.gpu().is_some() { (0, FLOAT + narrow) } else { (HOST_BYTES, FLOAT) };
+        if job.hardware.gpu_bytes.is_some() { (0, FLOAT + narrow) } else { (HOST_BYTES, FLOAT) };
     base + needs.other_bytes
         + weights
         + (activations + logits * per_logit).max(needs.passing_bytes.min(split.cache_mb << 20))

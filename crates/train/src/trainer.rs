@@ -1,99 +1,27 @@
 //! The one training loop.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use indicatif::HumanCount;
-use rlhf_format::{PreparedFile, Split, UsageError, note, say};
+use anyhow::{Context, Result, anyhow, bail};
+use rlhf_format::{note, say};
 use rlhf_ops::cuda::OutOfMemory;
 use rlhf_ops::optimizer::Optimizer;
 use rlhf_ops::{Gradients, Weights, flops};
 
 use crate::interrupt::Interrupt;
 use crate::job::Job;
-use crate::method::{Method, Outline, Step, Turn};
+use crate::method::{Method, Step, Turn};
 use crate::progress::Progress;
 use crate::report::{self, History};
 use crate::reward::RewardFailure;
 use crate::run::checkpoint::{Checkpoint, Position, Snapshot, State};
 use crate::run::origin::Origin;
-use crate::run::{CONFIG, Logs, RunFolder, resume_command};
-use crate::settings::{Settings, binding, check_unchanged};
-use crate::{memory, schedule};
+use crate::run::{Logs, RunFolder, resume_command};
+use crate::schedule;
+use crate::settings::binding;
 
 /// This many skipped steps in a row end a run.
 const MOST_SKIPPED: usize = 3;
 
-/// `resumed` is the folder of a run to go on with.
-pub fn train<M: Method>(settings: Settings, file: PreparedFile, resumed: Option<RunFolder>) -> Result<()> {
-    RunFolder::check(&settings)?;
-    let (kind, task) = (settings.method().kind(), M::task(&settings));
-    let mut job = Job::open(settings, file, kind, task)?;
-    let (outline, plan) = M::plan(&mut job)?;
-    job.settings.optimizer.warmup.get_or_insert(schedule::default_warmup(outline.steps));
-    let bytes = memory::plan(&mut job, &outline.needs);
-    let checkpoint = resumed
-        .as_ref()
-        .map(|folder| checkpoint_to_resume(folder, &job, outline.steps))
-        .transpose()?
-        .flatten();
-    announce(&job, &outline);
-    if job.settings.run.dry_run {
-        say(&format!("memory: about {}", memory::in_gigabytes(bytes)));
-        say("");
-        job.settings.to_toml()?.lines().for_each(say);
-    }
-    memory::check(&job, bytes)?;
-    if job.settings.run.dry_run {
-        return Ok(());
-    }
-    let least_bytes = memory::least(&job, &outline.needs);
-    let trainer = Trainer::<M>::start(job, plan, outline.steps, resumed, checkpoint);
-    trainer.and_then(Trainer::run).map_err(|error| memory::explain(error, least_bytes))
-}
-
-fn checkpoint_to_resume(folder: &RunFolder, job: &Job, steps: usize) -> Result<Option<Checkpoint>> {
-    let Some(checkpoint) = folder.newest_checkpoint()? else {
-        let model = folder.model_path();
-        ensure!(
-            !model.exists(),
-            "the run has no checkpoint to go on from; to train its model further, start a new run with --model {}",
-            model.display()
-        );
-        let config = std::fs::read_to_string(folder.path().join(CONFIG))?;
-        check_unchanged(&job.settings, &binding(toml::from_str(&config)?))?;
-        note("the run has no checkpoint, so it starts from its first step");
-        return Ok(None);
-    };
-    check_unchanged(&job.settings, &checkpoint.state.settings)?;
-    let done = checkpoint.state.position.step;
-    ensure!(
-        done <= steps,
-        UsageError(format!("the run has done {done} steps, so it cannot end after {steps}; raise --steps"))
-    );
-    Ok(Some(checkpoint))
-}
-
-fn announce(job: &Job, outline: &Outline) {
-    let (run, (all, trained)) = (&job.settings.run, job.model.layout().counts());
-    let [all, trained] = [all, trained].map(|count| HumanCount(count as u64));
-    say(&format!("method: {} (preset {})", job.settings.method(), run.preset.as_deref().unwrap_or_default()));
-    say(&format!("model:  {}, training {trained} of {all} weights", job.repo.name()));
-    say(&format!("device: {}", job.device));
-    outline.reward.iter().for_each(|reward| say(&format!("reward: {reward}")));
-    let (batch, rows) = (job.settings.optimizer.batch_size, job.data.rows());
-    say(&format!(
-        "length: {} steps of batch {batch}{}, on {rows} rows",
-        outline.steps, outline.length_detail
-    ));
-    if job.data.file.manifest().is_some_and(|manifest| manifest.split == Split::HeldOut) {
-        note(
-            "warning: --data names a held-out file, so the rows that were kept from training are trained on",
-        );
-    } else if run.eval_every > 0 && job.data.held_out.is_none() {
-        note("no held-out file lies beside the data, so nothing is evaluated");
-    }
-}
-
-struct Trainer<M> {
+pub struct Trainer<M> {
     job: Job,
     method: M,
     weights: Weights,
@@ -112,7 +40,7 @@ struct Trainer<M> {
 }
 
 impl<M: Method> Trainer<M> {
-    fn start(
+    pub fn start(
         job: Job,
         plan: M::Plan,
         steps: usize,
@@ -129,8 +57,7 @@ impl<M: Method> Trainer<M> {
         let mut optimizer = Optimizer::new(layout, device, job.settings.optimizer.hyperparameters())?;
         if let Some(checkpoint @ Checkpoint { path, state }) = &checkpoint {
             let restored = checkpoint.restore(&job, &mut weights, &mut optimizer);
-            let restored = restored
-                .and_then(|tensors| method.restore(&job, state.position.step, &state.method, &tensors));
+            let restored = restored.and_then(|tensors| method.restore(&job, &state.method, &tensors));
             restored.with_context(|| format!("cannot resume from {}", path.display()))?;
             job.budget.set(state.budget);
             say(&format!("resume: after step {}", state.position.step));
@@ -146,7 +73,7 @@ impl<M: Method> Trainer<M> {
         let (position, logs) = match &checkpoint {
             Some(Checkpoint { path, state }) => {
                 // The run may have been killed between saving it and these.
-                folder.adopt_model(path)?;
+                folder.adopt(&job, path)?;
                 folder.prune(&state.position, job.settings.run.keep_checkpoints)?;
                 (state.position.clone(), Logs::open(&folder, &state.logs, state.elapsed_seconds)?)
             }
@@ -172,11 +99,14 @@ impl<M: Method> Trainer<M> {
         })
     }
 
-    fn run(mut self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
         let result = self.all_steps();
         // The weights are sound, and what they have learned may have taken hours.
         if result.as_ref().is_err_and(|error| error.is::<RewardFailure>() || error.is::<OutOfMemory>()) {
-            let message = self.save().map(|()| format!("the run stops early; {}", self.saved_so_far()));
+            let message = self
+                .save()
+                .and_then(|()| self.save_merged())
+                .map(|()| format!("the run stops early; {}", self.saved_so_far()));
             self.progress.warn(&message.unwrap_or_else(|error| format!("{error:#}")));
         }
         self.progress.clear();
@@ -196,6 +126,9 @@ impl<M: Method> Trainer<M> {
         }
         History::read(self.folder.path()).iter().for_each(Progress::sum_up);
         say(&format!("saved the model in {}", self.folder.model_path().display()));
+        if self.job.model.has_adapters() {
+            say(&format!("saved the adapter in {}", self.folder.adapter_path().display()));
+        }
         say(&format!("report: {}", self.page.path().display()));
         Ok(())
     }
@@ -224,10 +157,10 @@ impl<M: Method> Trainer<M> {
             if is_stopping || is_due || ends_with_one || save_every > 0 && is_best {
                 self.save()?;
             } else if is_last {
-                self.folder.save_model(&self.snapshot())?;
+                self.folder.save(&self.snapshot())?;
             }
             if is_last || is_stopping {
-                return Ok(());
+                return self.save_merged();
             }
             self.page.refresh();
             self.step(step + 1)?;
@@ -260,13 +193,23 @@ impl<M: Method> Trainer<M> {
         };
         let path = self.folder.save_checkpoint(&self.snapshot(), &self.optimizer, &arrays, &state)?;
         self.is_saved = true;
-        self.folder.adopt_model(&path)
+        self.folder.adopt(&self.job, &path)
+    }
+
+    /// Only when the run ends or stops, since it takes as much space as the whole model.
+    fn save_merged(&self) -> Result<()> {
+        if self.job.model.has_adapters() { self.folder.save_merged(&self.snapshot()) } else { Ok(()) }
     }
 
     fn step(&mut self, step: usize) -> Result<()> {
         let flops_before = flops::total();
-        let turn =
-            Turn { job: &self.job, weights: &self.weights, logs: &self.logs, is_last: step == self.steps };
+        let turn = Turn {
+            job: &self.job,
+            weights: &self.weights,
+            logs: &self.logs,
+            steps_done: step - 1,
+            is_last: step == self.steps,
+        };
         let batch = self.method.next_batch(turn)?;
         let Step { loss, tokens, is_declined, headline, round, warnings } =
             self.job.budget.fit(|is_again| {
@@ -290,7 +233,7 @@ impl<M: Method> Trainer<M> {
                     "the loss or its gradient is not finite at step {step}; check the model's weights, or start again with a lower --lr"
                 ));
             }
-        } else if tokens > 0 {
+        } else {
             self.position.skipped = 0;
             let most = self.job.settings.optimizer.max_grad_norm;
             let scale = if most > 0.0 { (most / (norm + 1e-6)).min(1.0) } else { 1.0 };

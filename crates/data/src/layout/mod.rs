@@ -101,6 +101,12 @@ pub enum Reading {
 }
 
 impl Example {
+    /// For a recipe, which knows its own layout.
+    pub fn asking(question: String) -> Self {
+        let layout = Layout("plain text", None);
+        Self { layout, system: None, tools: None, prompt: Turns::Text(question), answers: Vec::new() }
+    }
+
     fn read(record: &Record, layout: Layout, prompt: Turns, answers: Vec<Turns>) -> Result<Reading> {
         let system = record.find(&SYSTEM)?.filter(|field| !field.value.is_blank());
         let system = system.map(|field| field.text().map(Into::into)).transpose()?;

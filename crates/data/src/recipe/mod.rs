@@ -1,6 +1,7 @@
 //! One file per recipe: what a record of its dataset becomes.
 
 mod bbh;
+mod gsm8k;
 mod imdb;
 mod preference;
 mod prompts;
@@ -18,6 +19,7 @@ use rlhf_text::Tokenizer;
 use serde::Serialize;
 
 pub use bbh::{Bbh, BbhOptions};
+pub use gsm8k::Gsm8k;
 pub use imdb::{Imdb, ImdbOptions};
 pub use preference::{Preference, PreferenceOptions};
 pub use prompts::{Prompts, PromptsOptions};
@@ -38,7 +40,7 @@ pub trait Recipe: Sized + Sync {
     /// The words after `rlhf-data` that run it.
     const COMMAND: &str;
     const KIND: Kind;
-    /// Its dataset on the hub.
+    /// Its dataset on the hub, with the config if it has several.
     const DATASET: Option<&str> = None;
     /// The default of `--model`.
     const MODEL: &str = "openai-community/gpt2";

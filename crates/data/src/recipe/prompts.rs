@@ -76,42 +76,55 @@ impl Recipe for Prompts {
             Reading::Example(example) => example,
             Reading::Dropped(reason) => return Ok(Outcome::Dropped(reason)),
         };
-        let (layout, shaped) = (example.layout, self.encoder.shape(example)?);
-        if shaped.has_empty_prompt() {
-            return Ok(Outcome::Dropped(EMPTY_PROMPT));
-        }
-        let Encoded { ids: mut prompt_ids, notes, .. } = self.encoder.prompt(&shaped, setup)?;
-        let excess = prompt_ids.len().saturating_sub(setup.max_length);
-        let start = usize::from(prompt_ids.first().copied() == setup.tokenizer.special().bos);
-        if excess > 0 && (!self.encoder.cuts || start >= setup.max_length) {
-            return Ok(Outcome::Dropped(TOO_LONG));
-        }
-        prompt_ids.drain(start.min(prompt_ids.len())..(start + excess).min(prompt_ids.len()));
-
-        let mut other_columns = Map::new();
-        let prompt = match &shaped {
-            Shaped::Plain { prompt, .. } => prompt.clone(),
-            Shaped::Chat { prompt, .. } => {
-                other_columns.insert("messages".into(), prompt.iter().map(Message::to_json).collect());
-                let question = prompt.iter().rfind(|message| message.speaker == Speaker::User);
-                question.map(|message| message.content.clone()).unwrap_or_default()
-            }
-        };
-        for name in &self.keep {
-            other_columns.insert(name.clone(), record.column(name)?.map_or(Ok(Value::Null), Field::to_json)?);
-        }
         let target = record.find(&layout::TARGET)?.filter(|field| !field.value.is_blank());
         let target = target.map(|field| field.text().map(String::from)).transpose()?;
-        let row = Row::Prompt(PromptRow { prompt: Some(prompt), prompt_ids, target, other_columns });
-        Ok(Outcome::Kept(Kept {
-            shortened: (excess > 0).then_some("--max-length"),
-            notes: notes.into_iter().map(|note| (note, 1)).collect(),
-            layout: Some(layout),
-            ..setup.keep(row, shaped.key(setup), &shaped.texts())
-        }))
+        let kept =
+            |name: &String| Ok((name.clone(), record.column(name)?.map_or(Ok(Value::Null), Field::to_json)?));
+        let (layout, others) = (example.layout, self.keep.iter().map(kept).collect::<Result<_>>()?);
+        let mut outcome = prompt_row(&self.encoder, &self.encoder.shape(example)?, (target, others), setup)?;
+        if let Outcome::Kept(kept) = &mut outcome {
+            kept.layout = Some(layout);
+        }
+        Ok(outcome)
     }
 
     fn training_flags(has_targets: bool) -> &'static str {
         if has_targets { " --reward match" } else { " --reward command --reward-command YOUR_PROGRAM" }
     }
+}
+
+/// The prompt with its target and other columns.
+pub fn prompt_row(
+    encoder: &Encoder,
+    shaped: &Shaped,
+    (target, kept): (Option<String>, Map<String, Value>),
+    setup: &Setup,
+) -> Result<Outcome> {
+    if shaped.has_empty_prompt() {
+        return Ok(Outcome::Dropped(EMPTY_PROMPT));
+    }
+    let Encoded { ids: mut prompt_ids, notes, .. } = encoder.prompt(shaped, setup)?;
+    let excess = prompt_ids.len().saturating_sub(setup.max_length);
+    let start = usize::from(prompt_ids.first().copied() == setup.tokenizer.special().bos);
+    if excess > 0 && (!encoder.cuts || start >= setup.max_length) {
+        return Ok(Outcome::Dropped(TOO_LONG));
+    }
+    prompt_ids.drain(start.min(prompt_ids.len())..(start + excess).min(prompt_ids.len()));
+
+    let mut other_columns = Map::new();
+    let prompt = match shaped {
+        Shaped::Plain { prompt, .. } => prompt.clone(),
+        Shaped::Chat { prompt, .. } => {
+            other_columns.insert("messages".into(), prompt.iter().map(Message::to_json).collect());
+            let question = prompt.iter().rfind(|message| message.speaker == Speaker::User);
+            question.map(|message| message.content.clone()).unwrap_or_default()
+        }
+    };
+    other_columns.extend(kept);
+    let row = Row::Prompt(PromptRow { prompt: Some(prompt), prompt_ids, target, other_columns });
+    Ok(Outcome::Kept(Kept {
+        shortened: (excess > 0).then_some("--max-length"),
+        notes: notes.into_iter().map(|note| (note, 1)).collect(),
+        ..setup.keep(row, shaped.key(setup), &shaped.texts())
+    }))
 }

@@ -2,13 +2,14 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Args;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use rlhf_format::{IGNORE, Kind, LabelledRow, Row, UsageError};
 use rlhf_source::{Record, Role};
+use rlhf_text::StepLayout;
 use serde::Serialize;
 use serde_json::json;
 
@@ -33,7 +34,7 @@ pub struct StepwiseOptions {
 
 pub struct Stepwise {
     options: StepwiseOptions,
-    separator: Vec<u32>,
+    tokens: StepLayout,
     steps: Steps,
 }
 
@@ -78,17 +79,9 @@ impl Recipe for Stepwise {
     }
 
     fn new(options: &StepwiseOptions, setup: &Setup) -> Result<Self> {
-        let text = &options.step_separator;
-        let separator = setup.tokenizer.encode(text)?;
-        let is_unknown = !setup.tokenizer.unknown_characters(text, &separator)?.is_empty();
-        let fault = if is_unknown { "the unknown token" } else { "nothing" };
-        ensure!(
-            !separator.is_empty() && !is_unknown,
-            UsageError(format!(
-                "--step-separator {text:?} encodes to {fault} with this tokenizer; choose another"
-            ))
-        );
-        Ok(Self { options: options.clone(), separator, steps: Steps::default() })
+        let tokens = StepLayout::new(&setup.tokenizer, &options.step_separator)
+            .map_err(|error| UsageError(format!("--step-separator {error}; choose another")))?;
+        Ok(Self { options: options.clone(), tokens, steps: Steps::default() })
     }
 
     fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
@@ -98,10 +91,7 @@ impl Recipe for Stepwise {
             verdicts.iter_mut().rev().skip(1).for_each(|verdict| *verdict = IGNORE);
         }
 
-        let mut input_ids = setup.tokenizer.encode(&prompt)?;
-        if let Some(bos) = setup.tokenizer.special().bos.filter(|bos| input_ids.first() != Some(bos)) {
-            input_ids.insert(0, bos);
-        }
+        let mut input_ids = self.tokens.opening(&setup.tokenizer, &prompt)?;
         let by_steps =
             self.options.max_completion_length.map(|most| input_ids.len().saturating_add(most.get()));
         let (limit, flag) = match by_steps.filter(|&limit| limit < setup.max_length) {
@@ -110,8 +100,7 @@ impl Recipe for Stepwise {
         };
         let (mut labels, mut labelled, mut is_cut) = (Vec::new(), 0, false);
         for (step, &verdict) in steps.iter().zip(&verdicts) {
-            input_ids.extend(setup.tokenizer.encode(step)?);
-            input_ids.extend(&self.separator);
+            self.tokens.push(&setup.tokenizer, &mut input_ids, step)?;
             is_cut = input_ids.len() > limit;
             if is_cut {
                 break;

@@ -8,6 +8,7 @@ use rand_pcg::Pcg64;
 use rlhf_hub::Repo;
 use rlhf_ops::{Device, Entry, Weights};
 
+use super::adapter::Overlay;
 use super::stored::Stored;
 use crate::Model;
 use crate::head::LANGUAGE_HEAD;
@@ -16,8 +17,30 @@ use crate::plan::Fresh;
 /// Tensors in the layers of published checkpoints that no model reads: GPT-2's mask, and a leftover of T5's.
 const UNUSED: [&str; 2] = [".attn.bias", ".EncDecAttention.relative_attention_bias.weight"];
 
+/// Adapters may be trained on adapters, but a folder must not lead back to itself.
+const MOST_OVERLAYS: usize = 16;
+
+/// A checkpoint, under the saved adapters that build on it.
+pub struct Source {
+    stored: Stored,
+    /// The topmost first.
+    overlays: Vec<Overlay>,
+}
+
+impl Source {
+    fn open(repo: &Repo) -> Result<Self> {
+        let (mut repo, mut overlays) = (repo.clone(), Vec::new());
+        while let Some(overlay) = Overlay::open(&repo)? {
+            ensure!(overlays.len() < MOST_OVERLAYS, "it is over {MOST_OVERLAYS} adapters deep");
+            repo = overlay.base()?;
+            overlays.push(overlay);
+        }
+        Ok(Self { stored: Stored::open(&repo)?, overlays })
+    }
+}
+
 enum Origin<'a> {
-    Stored(&'a str),
+    Stored(&'a Stored, String),
     Fresh(Fresh),
 }
 
@@ -29,24 +52,24 @@ impl Model {
 
     /// Whether loading leaves no head to start afresh.
     pub fn has_every_weight(&self, repo: &Repo) -> Result<bool> {
-        let stored = Stored::open(repo)?;
-        Ok(self.layout().entries().iter().all(|entry| !self.stored_names(&entry.name, &stored).is_empty()))
+        let source = Source::open(repo).with_context(|| format!("cannot load {}", repo.name()))?;
+        Ok(self.layout().entries().iter().all(|entry| self.find(entry, &source).is_some()))
     }
 
     fn read(&self, repo: &Repo, device: Device, seed: u64) -> Result<Weights> {
-        let stored = Stored::open(repo)?;
+        let source = Source::open(repo)?;
         let entries = self.layout().entries();
         // Every shape is checked before a config with wrong sizes can allocate.
-        let origins: Vec<_> =
-            entries.iter().map(|entry| self.origin(entry, &stored)).collect::<Result<_>>()?;
-        self.check_unread(&stored)?;
-        self.check_layers(&stored)?;
+        entries.iter().try_for_each(|entry| self.origin(entry, &source).map(drop))?;
+        self.check_unread(&source.stored)?;
+        self.check_layers(&source.stored)?;
+        source.overlays.iter().try_for_each(|overlay| overlay.check_unread(entries))?;
         let mut weights = Weights::zeros(self.layout(), device)?;
         let mut random = Pcg64::seed_from_u64(seed);
-        for (entry, origin) in entries.iter().zip(origins) {
+        for entry in entries {
             weights.fill(entry.param, |floats| {
-                match origin {
-                    Origin::Stored(name) => stored.read(name, floats)?,
+                match self.origin(entry, &source)? {
+                    Origin::Stored(..) => self.read_stored(entry, &source, floats)?,
                     Origin::Fresh(Fresh::Zero) => floats.fill(0.0),
                     Origin::Fresh(Fresh::Uniform(bound)) => {
                         floats.fill_with(|| random.random_range(-bound..bound))
@@ -56,7 +79,7 @@ impl Model {
             })?;
         }
         if entries.iter().any(|entry| !weights.is_exact(entry.param)) {
-            self.origin.get_or_init(|| stored);
+            self.origin.get_or_init(|| source);
         }
         Ok(weights)
     }
@@ -71,34 +94,45 @@ impl Model {
         names
     }
 
-    fn origin<'a>(&'a self, entry: &'a Entry, stored: &Stored) -> Result<Origin<'a>> {
+    fn find<'a>(&self, entry: &Entry, source: &'a Source) -> Option<(&'a Stored, String)> {
+        // New adapters start afresh on top of saved ones.
+        let overlays = source.overlays.iter().filter(|_| !self.plan.is_adapter(entry.param));
+        let in_base =
+            || Some((&source.stored, (*self.stored_names(&entry.name, &source.stored).first()?).into()));
+        overlays.filter_map(|overlay| overlay.whole(&entry.name)).next().or_else(in_base)
+    }
+
+    fn origin<'a>(&self, entry: &Entry, source: &'a Source) -> Result<Origin<'a>> {
         let Entry { name, shape, param } = entry;
-        if let Some(&key) = self.stored_names(name, stored).first() {
-            let found = stored.shape(key).unwrap_or_default();
+        if let Some((stored, key)) = self.find(entry, source) {
+            let found = stored.shape(&key).unwrap_or_default();
             ensure!(found == shape, "{name} has the shape {found:?}, where {shape:?} is needed");
-            return Ok(Origin::Stored(key));
+            return Ok(Origin::Stored(stored, key));
         }
         let fresh = self.plan.fresh.iter().find(|(fresh, _)| fresh == param);
         Ok(Origin::Fresh(fresh.with_context(|| format!("it has no weight named {name}"))?.1))
     }
 
     /// A parameter as the checkpoint has it.
-    pub(super) fn original(&self, entry: &Entry, stored: &Stored) -> Result<Vec<f32>> {
-        let Origin::Stored(name) = self.origin(entry, stored)? else { bail!("{} is new", entry.name) };
-        whole(stored, name)
+    pub(super) fn read_stored(&self, entry: &Entry, source: &Source, floats: &mut [f32]) -> Result<()> {
+        let Origin::Stored(stored, name) = self.origin(entry, source)? else {
+            bail!("{} is new", entry.name)
+        };
+        stored.read(&name, floats)?;
+        source.overlays.iter().rev().try_for_each(|overlay| overlay.merge(entry, floats))
     }
 
     /// Fails if a tensor that is not read would have changed the model.
     fn check_unread(&self, stored: &Stored) -> Result<()> {
         for name in self.plan.zeros.iter().filter(|name| stored.shape(name).is_some()) {
-            let is_zero = whole(stored, name)?.iter().all(|&x| x == 0.0);
+            let is_zero = stored.whole(name)?.iter().all(|&x| x == 0.0);
             ensure!(is_zero, "a {name} that is not zero is not implemented");
         }
         for entry in self.layout().entries() {
             let names = self.stored_names(&entry.name, stored);
             let [read, twins @ ..] = &*names else { continue };
             for twin in twins {
-                let bits = |name| anyhow::Ok(whole(stored, name)?.into_iter().map(f32::to_bits));
+                let bits = |name| anyhow::Ok(stored.whole(name)?.into_iter().map(f32::to_bits));
                 let advice =
                     if twin.starts_with(LANGUAGE_HEAD) { "; set tie_word_embeddings to false" } else { "" };
                 ensure!(
@@ -130,10 +164,4 @@ impl Model {
 fn stack_of(name: &str) -> Option<&str> {
     let dot = name.as_bytes().array_windows().position(|&[a, b]| a == b'.' && b.is_ascii_digit())?;
     Some(&name[..dot])
-}
-
-fn whole(stored: &Stored, name: &str) -> Result<Vec<f32>> {
-    let mut floats = vec![0.0; stored.shape(name).map_or(0, |shape| shape.iter().product())];
-    stored.read(name, &mut floats)?;
-    Ok(floats)
 }

@@ -1,10 +1,12 @@
 //! Weights on disk, as `transformers` stores them.
 
+mod adapter;
 mod load;
 mod save;
 mod stored;
 mod write;
 
+pub(crate) use load::Source;
 pub use stored::Stored;
 pub use write::{Unwritten, write_tensors};
 

@@ -5,32 +5,51 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use rlhf_ops::Weights;
+use rlhf_ops::{Entry, Weights};
 use serde_json::{Map, Value as Json, json};
 
 use super::{Unwritten, WEIGHTS_FILE, write_tensors};
 use crate::head::VALUE_HEAD_PREFIX;
+use crate::lora::{Adapted, merge};
 use crate::{Model, Task};
 
 impl Model {
-    /// Whether a saved model has the weight of this name. A value head is of use only in training.
-    pub fn saves(&self, name: &str) -> bool {
-        !name.starts_with(VALUE_HEAD_PREFIX)
+    /// Whether a saved model has this weight as it is. A value head is of use only in training, and adapters
+    /// are merged.
+    pub fn saves(&self, entry: &Entry) -> bool {
+        !entry.name.starts_with(VALUE_HEAD_PREFIX) && !self.plan.is_adapter(entry.param)
     }
 
     /// Writes the weights and config.json, with `extra` keys added, into an existing folder.
     pub fn save(&self, weights: &Weights, extra: &Map<String, Json>, folder: &Path) -> Result<()> {
-        fs::write(folder.join("config.json"), format!("{:#}\n", Json::from(self.saved_config(extra))))?;
-        let entries = self.layout().entries().iter().filter(|entry| self.saves(&entry.name));
-        let tensors = entries.map(|entry| {
-            Unwritten::new(&entry.name, &entry.shape, move || {
-                match self.origin.get().filter(|_| !weights.is_exact(entry.param)) {
-                    Some(stored) => self.original(entry, stored).map(Cow::Owned),
-                    None => weights.read(entry.param),
-                }
-            })
-        });
+        self.save_config(extra, &folder.join("config.json"))?;
+        let entries = self.layout().entries().iter().filter(|entry| self.saves(entry));
+        let tensors =
+            entries.map(|entry| Unwritten::new(&entry.name, &entry.shape, || self.merged(weights, entry)));
         write_tensors(&folder.join(WEIGHTS_FILE), tensors.collect())
+    }
+
+    /// A weight with all its digits, and its adapter added.
+    fn merged<'a>(&self, weights: &'a Weights, entry: &Entry) -> Result<Cow<'a, [f32]>> {
+        let mut weight = match self.origin.get().filter(|_| !weights.is_exact(entry.param)) {
+            Some(source) => {
+                let mut floats = vec![0.0; entry.shape.iter().product()];
+                self.read_stored(entry, source, &mut floats).map(|()| floats.into())?
+            }
+            None => weights.read(entry.param)?,
+        };
+        let layer = entry.name.strip_suffix(".weight");
+        if let Some(Adapted { adapter, stored, .. }) =
+            self.plan.adapted.iter().find(|own| Some(&*own.layer) == layer)
+        {
+            let (down, up) = (weights.read(adapter.down)?, weights.read(adapter.up)?);
+            merge(weight.to_mut(), *stored, [&down, &up], adapter.down.rows, adapter.scale)?;
+        }
+        Ok(weight)
+    }
+
+    pub(super) fn save_config(&self, extra: &Map<String, Json>, path: &Path) -> Result<()> {
+        Ok(fs::write(path, format!("{:#}\n", Json::from(self.saved_config(extra))))?)
     }
 
     fn saved_config(&self, extra: &Map<String, Json>) -> Map<String, Json> {
@@ -42,10 +61,16 @@ impl Model {
         if self.parts.heads.vocabulary.is_some_and(|(head, _)| head != self.parts.body.embeddings.tokens) {
             config.insert("tie_word_embeddings".into(), json!(false));
         }
-        if self.task == Task::Steps {
+        let labels: &[_] = match self.task {
+            Task::Steps => &["wrong", "right"],
+            Task::Score => &["reward"],
+            Task::Language(_) | Task::Classify => &[],
+        };
+        if !labels.is_empty() {
             config.retain(|key, _| !matches!(key.as_str(), "num_labels" | "_num_labels"));
-            config.insert("id2label".into(), json!({ "0": "wrong", "1": "right" }));
-            config.insert("label2id".into(), json!({ "wrong": 0, "right": 1 }));
+            let numbered = || labels.iter().copied().enumerate();
+            config.insert("id2label".into(), numbered().map(|(id, label)| (id.to_string(), label)).collect());
+            config.insert("label2id".into(), numbered().map(|(id, label)| (label, id)).collect());
         }
         config.extend(extra.clone());
         config

@@ -129,30 +129,24 @@ pub fn declare(json: &Json, task: Task, plan: &mut Plan) -> Result<Declared> {
     let twins = ["model.encoder.embed_tokens", "model.decoder.embed_tokens", LANGUAGE_HEAD];
     let tokens = plan.shared_table("model.shared", twins, config.vocab_size, config.d_model);
     let encoder = config.stack(plan, "encoder", tokens, (encoder_shape, task == Task::Steps))?;
-    let (shape, body, encoder, heads) = match task {
+    let (shape, body, encoder) = if task == Task::Steps {
+        (encoder_shape, encoder, None)
+    } else {
+        let shape =
+            config.shape(config.decoder_layers, config.decoder_attention_heads, config.decoder_ffn_dim)?;
+        let decoder = config.stack(plan, "decoder", tokens, (shape, true))?;
+        (shape, decoder, Some(Encoder { stack: encoder, start_token: config.decoder_start_token_id }))
+    };
+    let heads = match task {
         Task::Language(value) => {
-            let shape = config.shape(
-                config.decoder_layers,
-                config.decoder_attention_heads,
-                config.decoder_ffn_dim,
-            )?;
-            let decoder = config.stack(plan, "decoder", tokens, (shape, true))?;
             plan.zeros.push("final_logits_bias");
-            let heads = Heads::language(plan, "BartForConditionalGeneration", (tokens, true), value);
-            (
-                shape,
-                decoder,
-                Some(Encoder { stack: encoder, start_token: config.decoder_start_token_id }),
-                heads,
-            )
+            Heads::language(plan, "BartForConditionalGeneration", (tokens, true), value)
         }
         // `transformers` has no class for this: `BartModel` loads the encoder, and the head is left over.
-        Task::Steps => (
-            encoder_shape,
-            encoder,
-            None,
-            Heads::scoring("BartModel", Head::steps(plan, "classifier", config.d_model)),
-        ),
+        Task::Steps => Heads::scoring("BartModel", Head::steps(plan, "classifier", shape.width)),
+        Task::Score => {
+            Heads::scoring("BartForSequenceClassification", Head::two_layer_score(plan, shape.width))
+        }
         Task::Classify => super::no_classifier("BART")?,
     };
     Ok(Declared { shape, body, encoder, heads, prefix: "model.".into() })

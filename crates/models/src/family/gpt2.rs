@@ -109,6 +109,7 @@ pub fn declare(json: &Json, task: Task, plan: &mut Plan) -> Result<Declared> {
             Heads::language(plan, "GPT2LMHeadModel", (tokens, config.tie_word_embeddings), value)
         }
         Task::Steps => Heads::scoring("GPT2ForTokenClassification", Head::steps(plan, "classifier", width)),
+        Task::Score => Heads::scoring("GPT2ForSequenceClassification", Head::score(plan, width)),
         Task::Classify => super::no_classifier("GPT-2")?,
     };
     Ok(Declared { shape, body, encoder: None, heads, prefix: "transformer.".into() })

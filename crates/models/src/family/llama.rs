@@ -155,19 +155,17 @@ pub fn declare(json: &Json, task: Task, plan: &mut Plan) -> Result<Declared> {
     let final_norm = Some(plan.rms_norm("model.norm", width, epsilon));
     let body = Stack { embeddings: Embeddings::of_tokens(tokens), layers, final_norm };
 
-    let (language, steps) = match family {
-        "llama" => ("LlamaForCausalLM", "LlamaForTokenClassification"),
-        "mistral" => ("MistralForCausalLM", "MistralForTokenClassification"),
-        "qwen2" => ("Qwen2ForCausalLM", "Qwen2ForTokenClassification"),
-        _ => ("Qwen3ForCausalLM", "Qwen3ForTokenClassification"),
-    };
+    let class = |head| format!("{}{}For{head}", family[..1].to_uppercase(), &family[1..]);
     let heads = match task {
-        Task::Language(value) => Heads::language(plan, language, (tokens, config.tie_word_embeddings), value),
+        Task::Language(value) => {
+            Heads::language(plan, &class("CausalLM"), (tokens, config.tie_word_embeddings), value)
+        }
         Task::Steps => {
             let has_bias = json["token_classification_bias"] != false;
             ensure!(has_bias, "a token_classification_bias of false is not implemented");
-            Heads::scoring(steps, Head::steps(plan, "score", width))
+            Heads::scoring(&class("TokenClassification"), Head::steps(plan, "score", width))
         }
+        Task::Score => Heads::scoring(&class("SequenceClassification"), Head::score(plan, width)),
         Task::Classify => super::no_classifier(family)?,
     };
     Ok(Declared { shape, body, encoder: None, heads, prefix: "model.".into() })

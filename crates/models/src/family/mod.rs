@@ -92,7 +92,7 @@ fn activation(name: &str) -> Result<Activation> {
 }
 
 /// Fails if the config turns on any of these options.
-fn refuse(config: &Json, options: &[&str]) -> Result<()> {
+pub fn refuse(config: &Json, options: &[&str]) -> Result<()> {
     match options.iter().find(|&option| is_on(&config[option])) {
         Some(option) => bail!("{option} is not implemented"),
         None => Ok(()),
@@ -108,5 +108,7 @@ fn is_on(option: &Json) -> bool {
 }
 
 fn no_classifier<T>(family: &str) -> Result<T> {
-    bail!("{family} cannot be a text classifier here; use a BERT, DistilBERT or RoBERTa one")
+    bail!(
+        "{family} cannot be a text classifier here; use a BERT, DistilBERT or RoBERTa one, or --reward model for a reward model"
+    )
 }

@@ -87,7 +87,7 @@ impl Config {
         (count, is_body): (usize, bool),
     ) -> Result<Stack> {
         let (width, is_decoder, (activation, is_gated)) =
-            (self.d_model, prefix == "decoder", self.activation()?);
+            (self.d_model, prefix.ends_with("decoder"), self.activation()?);
         let mut attention = Attention { scale: 1.0, ..Attention::new(self.num_heads, self.d_kv, is_decoder) };
         let (mixed, epsilon) = (attention.width(), self.layer_norm_epsilon);
         let layers = plan.stack_layers(count, is_body, |plan, index| {
@@ -162,34 +162,38 @@ pub fn declare(json: &Json, task: Task, plan: &mut Plan) -> Result<Declared> {
         context: config.n_positions,
     }
     .checked()?;
-    let prefix = if task == Task::Steps { "transformer." } else { "" };
+    let prefix = if matches!(task, Task::Language(_)) { "" } else { "transformer." };
     let name = |part| format!("{prefix}{part}");
     // The first T5s share their embeddings with the head, and so shrink its input.
     let is_shrunk = config.scale_decoder_outputs.unwrap_or(config.tie_word_embeddings);
     let is_tied = is_shrunk && config.tie_word_embeddings;
-    let encoder_tokens = name("encoder.embed_tokens");
-    let twins =
-        [&*encoder_tokens, "decoder.embed_tokens"].into_iter().chain(is_tied.then_some(LANGUAGE_HEAD));
+    let [encoder_tokens, decoder_tokens] = ["encoder.embed_tokens", "decoder.embed_tokens"].map(name);
+    let twins = [&*encoder_tokens, &decoder_tokens].into_iter().chain(is_tied.then_some(LANGUAGE_HEAD));
     let tokens = plan.shared_table(&name("shared"), twins, shape.vocabulary, shape.width);
     let encoder = config.stack(plan, &name("encoder"), tokens, (config.num_layers, task == Task::Steps))?;
-    let (body, encoder, heads) = match task {
+    let (body, encoder) = if task == Task::Steps {
+        (encoder, None)
+    } else {
+        let start_token = config.decoder_start_token_id.unwrap_or(0);
+        (
+            config.stack(plan, &name("decoder"), tokens, (shape.layers, true))?,
+            Some(Encoder { stack: encoder, start_token }),
+        )
+    };
+    let heads = match task {
         Task::Language(value) => {
-            let decoder = config.stack(plan, "decoder", tokens, (shape.layers, true))?;
             let mut heads = Heads::language(plan, "T5ForConditionalGeneration", (tokens, is_tied), value);
             if let Some((_, divisor)) = heads.vocabulary.as_mut().filter(|_| is_shrunk) {
                 *divisor = (shape.width as f32).sqrt();
             }
-            (
-                decoder,
-                Some(Encoder { stack: encoder, start_token: config.decoder_start_token_id.unwrap_or(0) }),
-                heads,
-            )
+            heads
         }
-        Task::Steps => (
-            encoder,
-            None,
-            Heads::scoring("T5ForTokenClassification", Head::steps(plan, "classifier", shape.width)),
-        ),
+        Task::Steps => {
+            Heads::scoring("T5ForTokenClassification", Head::steps(plan, "classifier", shape.width))
+        }
+        Task::Score => {
+            Heads::scoring("T5ForSequenceClassification", Head::two_layer_score(plan, shape.width))
+        }
         Task::Classify => super::no_classifier("T5")?,
     };
     Ok(Declared { shape, body, encoder, heads, prefix: prefix.into() })

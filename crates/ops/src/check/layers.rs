@@ -5,6 +5,7 @@ use candle_core::Tensor;
 
 use super::{Case, Trial};
 use crate::activation::{self, Activation};
+use crate::adapter::{self, Adapter};
 use crate::embedding::embed;
 use crate::embedding::reference::lookup;
 use crate::linear::{self, Linear, Stored};
@@ -81,7 +82,7 @@ pub fn linear(trial: &mut Trial) -> Result<()> {
             identity,
         )?;
         let has_bias = !trial.seed.is_multiple_of(3);
-        let layer = Linear { weight: case.params[1], bias: has_bias.then_some(case.params[2]), stored };
+        let layer = Linear::new(case.params[1], has_bias.then_some(case.params[2]), stored);
         let form = trial.size(0..4);
         case.check(
             trial,
@@ -103,12 +104,57 @@ pub fn linear(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
+/// Two adapters on a frozen layer, with columns between them that have none.
+pub fn adapters(trial: &mut Trial) -> Result<()> {
+    let (rows, rank) = (trial.size(1..260), trial.variant(&[1, 8, 16, 5]));
+    let [inputs, first, gap, second] = [300, 200, 40, 100].map(|below| trial.width(below));
+    let width = first + gap + second;
+    let sizes = [
+        (rows, inputs),
+        (width, inputs),
+        (rows, width),
+        (rank, inputs),
+        (first, rank),
+        (rank, inputs),
+        (second, rank),
+    ];
+    let case = Case::new(trial.device, sizes, Some(1), identity)?;
+    let [one, other] = [(3, 0), (5, first + gap)].map(|(index, first_output)| Adapter {
+        down: case.params[index],
+        up: case.params[index + 1],
+        scale: 0.75,
+        first_output,
+    });
+    let layer = Linear {
+        adapters: [Some(one), None, Some(other)],
+        ..Linear::new(case.params[1], None, Stored::OutIn)
+    };
+    let has_residual = trial.size(0..2) == 0;
+    case.check(
+        trial,
+        |tape| {
+            let (input, residual) = (case.input(tape, 0)?, case.stream(tape, 2)?);
+            if has_residual {
+                layer.forward_onto(tape, &input, &residual)
+            } else {
+                layer.forward(tape, &input)
+            }
+        },
+        |[input, weight, residual, down, up, other_down, other_up]| {
+            let changes = (adapter::reference::change(one, input, [down, up], width)?
+                + adapter::reference::change(other, input, [other_down, other_up], width)?)?;
+            let output = linear::reference::linear(input, weight, Stored::OutIn, None)? + changes;
+            if has_residual { output? + residual } else { output }
+        },
+    )
+}
+
 pub fn shared_values(trial: &mut Trial) -> Result<()> {
     let (rows, width) = (trial.size(1..200), trial.width(130));
     let case =
         Case::new(trial.device, [(rows, width), (1, width), (1, width), (width, width)], None, identity)?;
     let [_, scale, shift, weight] = case.params;
-    let layer = Linear { weight, bias: None, stored: Stored::InOut };
+    let layer = Linear::new(weight, None, Stored::InOut);
     case.check(
         trial,
         |tape| {

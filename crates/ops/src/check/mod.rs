@@ -25,6 +25,7 @@ pub const CHECKS: &[Check] = &[
     Check { name: "embedding", run: layers::embedding },
     Check { name: "rearranging", run: layers::rearranging },
     Check { name: "linear", run: layers::linear },
+    Check { name: "adapters", run: layers::adapters },
     Check { name: "shared values", run: layers::shared_values },
     Check { name: "norm", run: layers::norm },
     Check { name: "activation", run: layers::activation },

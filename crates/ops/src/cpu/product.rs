@@ -54,6 +54,15 @@ pub fn product(out: &mut [f32], left: Matrix, right: Matrix, mode: Mode, threads
     }
 }
 
+/// Adds `left × right`, on all threads, to the columns from `first` on of a row-major matrix of some width.
+#[expect(unsafe_code)]
+pub fn add_to_columns((out, width): (&mut [f32], usize), first: usize, left: Matrix, right: Matrix) {
+    assert!(out.len() == left.rows * width && first + right.cols <= width);
+    let out = Output { start: out.as_mut_ptr(), stride: width, mode: Mode::Add };
+    // SAFETY: `out` is initialized and borrowed exclusively, and those columns lie within it.
+    unsafe { multiply_in_tiles(out.at(0, first), left, right) }
+}
+
 /// `left × right` on all threads, row-major.
 #[expect(unsafe_code)]
 pub fn new_product(left: Matrix, right: Matrix) -> Vec<f32> {

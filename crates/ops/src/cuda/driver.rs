@@ -59,6 +59,8 @@ pub struct Argument {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Product {
     pub shape: ProductShape,
+    /// Multiplies `a × b`.
+    pub alpha: f32,
     pub a: Address,
     pub b: Address,
     pub c: Option<Address>,

@@ -25,7 +25,7 @@ use self::buffer::Block;
 pub(crate) use self::buffer::{Buffer, View};
 pub(crate) use self::driver::Grid;
 use self::driver::{Address, Argument, Command, Driver};
-pub(crate) use self::product::{Operand, product};
+pub(crate) use self::product::{Operand, product, scaled_product};
 use self::replay::Recording;
 pub use self::replay::Replay;
 use crate::{Device, Precision};

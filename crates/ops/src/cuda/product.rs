@@ -42,7 +42,27 @@ pub fn product<'a>(
     onto: Option<View>,
     bias: Option<View>,
 ) -> Result<()> {
-    let (left, right) = (left.into(), right.into());
+    multiply(gpu, out, 1.0, (left.into(), right.into()), onto, bias)
+}
+
+/// `out = scale × left × right`.
+pub fn scaled_product<'a>(
+    gpu: &Gpu,
+    out: View,
+    scale: f32,
+    (left, right): (impl Into<Operand<'a>>, impl Into<Operand<'a>>),
+) -> Result<()> {
+    multiply(gpu, out, scale, (left.into(), right.into()), None, None)
+}
+
+fn multiply(
+    gpu: &Gpu,
+    out: View,
+    alpha: f32,
+    (left, right): (Operand, Operand),
+    onto: Option<View>,
+    bias: Option<View>,
+) -> Result<()> {
     let ((rows, depth), (right_depth, cols)) = (left.shape(), right.shape());
     assert_eq!((rows, depth, cols), (out.rows(), right_depth, out.cols()));
     assert_eq!(left.view.precision(), right.view.precision());
@@ -68,6 +88,7 @@ pub fn product<'a>(
     };
     gpu.run(Command::Product(Product {
         shape,
+        alpha,
         a: right.view.address,
         b: left.view.address,
         c: onto.map(|onto| onto.address),

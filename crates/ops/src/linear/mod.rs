@@ -1,4 +1,4 @@
-//! `input × weight + bias + residual`.
+//! `input × weight + bias + residual`, with any adapters.
 
 mod cpu;
 mod cuda;
@@ -6,6 +6,7 @@ pub(crate) mod reference;
 
 use anyhow::{Result, ensure};
 
+use crate::adapter::Adapter;
 use crate::device::on_device;
 use crate::{Array, Param, Tape, Value, flops};
 
@@ -23,6 +24,8 @@ pub struct Linear {
     pub weight: Param,
     pub bias: Option<Param>,
     pub stored: Stored,
+    /// At most one for each of the layers that it stands for.
+    pub adapters: [Option<Adapter>; 3],
 }
 
 /// What the product becomes.
@@ -35,6 +38,15 @@ enum Output<'a> {
 }
 
 impl Linear {
+    pub fn new(weight: Param, bias: Option<Param>, stored: Stored) -> Self {
+        Self { weight, bias, stored, adapters: [None; 3] }
+    }
+
+    pub fn params(self) -> impl Iterator<Item = Param> {
+        let adapters = self.adapters.into_iter().flatten().flat_map(|adapter| [adapter.down, adapter.up]);
+        [self.weight].into_iter().chain(self.bias).chain(adapters)
+    }
+
     pub fn forward(self, tape: &mut Tape, input: &Value) -> Result<Value> {
         self.run(tape, input, Output::Activation, None)
     }
@@ -77,19 +89,31 @@ impl Linear {
         let multiply_adds = input.array.rows() * inputs * outputs;
         flops::count(multiply_adds);
         let (input_slot, input) = (input.slot, input.array.narrowed()?);
-        let output = on_device!(device, forward(self, weights, &input, output));
+        let mut output = on_device!(device, forward(self, weights, &input, output));
+        let mut adapters = Vec::new();
+        for adapter in self.adapters.into_iter().flatten().filter(|_| weights.adapts()) {
+            adapters.push((adapter, input.clone(), adapter.forward(weights, &input, &mut output)?));
+        }
 
-        let saved_input = self.weight.trained.then_some(input);
-        let params = [self.weight, self.bias.unwrap_or(self.weight)];
+        let (saved_input, params) = (self.weight.trained.then_some(input), Vec::from_iter(self.params()));
         Ok(tape.record(output, &[input_slot, residual_slot], &params, move |d_output, backward| {
             backward.send(residual_slot, d_output.clone())?;
             flops::count(multiply_adds * usize::from(self.weight.trained));
             on_device!(device, add_gradients(self, saved_input.as_ref(), &d_output, backward.gradients));
+            let mut d_input = None;
             if input_slot.is_some() {
                 flops::count(multiply_adds);
-                backward.send(input_slot, on_device!(device, input_gradient(self, weights, &d_output)))?;
+                d_input = Some(on_device!(device, input_gradient(self, weights, &d_output)));
             }
-            Ok(())
+            for (adapter, input, reduced) in adapters {
+                adapter.backward(
+                    weights,
+                    [&input, &reduced, &d_output],
+                    d_input.as_mut(),
+                    backward.gradients,
+                )?;
+            }
+            d_input.map_or(Ok(()), |d_input| backward.send(input_slot, d_input))
         }))
     }
 }

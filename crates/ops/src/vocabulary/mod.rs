@@ -12,7 +12,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail};
 
 use crate::device::on_device;
-use crate::{Array, Device, Param, Tape, Value, Weights, flops};
+use crate::{Array, Param, Tape, Value, Weights, flops};
 
 /// Logits are `hidden × weightᵀ / temperature`.
 #[derive(Clone, Copy, Debug)]
@@ -53,9 +53,9 @@ pub struct Draw {
 }
 
 impl Vocabulary {
-    /// 256 MB of logits on a CPU, and on a GPU about a twentieth of its memory.
-    pub fn default_chunk(device: Device) -> usize {
-        device.gpu().map_or(64 << 20, |gpu| gpu.capacity.next_power_of_two() / 32 / size_of::<f32>())
+    /// 256 MB of logits on a CPU, and on a GPU with so many bytes about a twentieth of them.
+    pub fn default_chunk(gpu_bytes: Option<usize>) -> usize {
+        gpu_bytes.map_or(64 << 20, |bytes| bytes.next_power_of_two() / 32 / size_of::<f32>())
     }
 
     pub fn new(weight: Param, temperature: f32) -> Self {
@@ -68,7 +68,9 @@ impl Vocabulary {
 
     /// Chunks of nearly equal size, for so many models' logits at once.
     fn chunks(self, hidden: &Array, models: usize) -> impl DoubleEndedIterator<Item = Range<usize>> + use<> {
-        let logits = self.chunk.unwrap_or_else(|| Self::default_chunk(hidden.device())) / models;
+        let logits =
+            self.chunk.unwrap_or_else(|| Self::default_chunk(hidden.device().gpu().map(|gpu| gpu.capacity)))
+                / models;
         let rows = hidden.rows();
         let count = rows.div_ceil((logits / self.weight.rows).max(1)).max(1);
         (0..count).map(move |index| index * rows / count..(index + 1) * rows / count)

@@ -14,8 +14,7 @@ fn products_give_the_same_bits_on_any_number_of_threads() {
             let (mut tape, mut gradients) =
                 (Tape::recording(&case.weights), Gradients::zeros(&case.layout, Device::Cpu).unwrap());
             let input = case.input(&mut tape, 0).unwrap();
-            let output =
-                Linear { weight: case.params[1], bias: None, stored }.forward(&mut tape, &input).unwrap();
+            let output = Linear::new(case.params[1], None, stored).forward(&mut tape, &input).unwrap();
             tape.backward([(&output, output.array().to_tensor().unwrap())], &mut gradients).unwrap();
             case.params.map(|param| gradients.read(param).unwrap().unwrap().to_vec())
         };

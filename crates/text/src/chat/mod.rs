@@ -88,15 +88,23 @@ impl Chat {
 
     pub fn whole(&self, messages: &[Message], tools: Option<&Json>) -> Result<Rendered> {
         let mut rendered = self.render(messages, tools, false)?;
-        // Without an end, a model could not learn to stop.
-        if let (Some(eos), "", Some((index, span))) =
-            (&self.eos, self.end_marker(), rendered.turns.last_mut())
+        if let (Some(eos), Some((index, span))) = (self.added_end(), rendered.turns.last_mut())
             && *index + 1 == messages.len()
         {
             rendered.text.push_str(eos);
             span.end = rendered.text.len();
         }
         Ok(rendered)
+    }
+
+    /// The text of [`Self::whole`] for messages that end in an answer, whatever the template leaves out of them.
+    pub fn text(&self, messages: &[Message]) -> Result<String> {
+        Ok(self.renderer.plain(messages, None, false)? + self.added_end().unwrap_or_default())
+    }
+
+    /// Without an end, a model could not learn to stop.
+    fn added_end(&self) -> Option<&str> {
+        self.eos.as_deref().filter(|_| self.end_marker().is_empty())
     }
 
     fn render(&self, messages: &[Message], listed: Option<&Json>, is_open: bool) -> Result<Rendered> {

@@ -1,8 +1,15 @@
-//! One file per method, listed in [`MethodName`].
+//! One file or folder per method, listed in [`MethodName`]. Each is an [`offline::Objective`] or an
+//! [`online::Learner`], which make it a [`Method`].
 
 mod dpo;
+mod greedy;
+mod grpo;
+mod offline;
+mod online;
 mod ppo;
 mod prm;
+mod reward;
+mod sft;
 
 use std::fmt;
 use std::ops::Range;
@@ -18,8 +25,14 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 pub use dpo::{Dpo, DpoSettings};
+pub use greedy::GreedySettings;
+pub use grpo::{Grpo, GrpoSettings};
+pub use offline::Offline;
+pub use online::{Online, OnlineSettings};
 pub use ppo::{Ppo, PpoSettings};
-pub use prm::{Prm, judge_steps};
+pub use prm::{Prm, STEP_SEPARATOR, chances_of_right, judge_steps};
+pub use reward::{READS_CHATS, RewardModel};
+pub use sft::Sft;
 
 use crate::job::Job;
 use crate::memory::Needs;
@@ -27,39 +40,56 @@ use crate::reward::RewardSettings;
 use crate::run::Logs;
 use crate::settings::{SUM, Settings, names};
 
+/// The first of each kind of rows is the default for them.
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum MethodName {
+    /// Reinforcement learning with a value head
     Ppo,
+    /// Reinforcement learning that compares a prompt's responses
+    Grpo,
+    /// Learning from preferences directly
     Dpo,
+    /// A reward model, from preferences
+    Reward,
+    /// A process-reward model, from labelled steps
     Prm,
+    /// Supervised fine-tuning
+    Sft,
 }
 
 impl MethodName {
     /// The rows that it trains on.
     pub fn kind(self) -> Kind {
         match self {
-            Self::Ppo => Kind::Prompts,
-            Self::Dpo => Kind::Preference,
+            Self::Ppo | Self::Grpo => Kind::Prompts,
+            Self::Dpo | Self::Reward => Kind::Preference,
             Self::Prm => Kind::Stepwise,
+            Self::Sft => Kind::Sft,
         }
     }
 
     /// Where it differs from the declared defaults, in TOML.
-    pub fn defaults(self) -> &'static str {
-        match self {
-            Self::Ppo => "epochs = 1\nlr = 1e-6",
-            Self::Dpo => "epochs = 1\nlr = 5e-7",
-            Self::Prm => "epochs = 1",
-        }
+    pub fn defaults(self, has_adapters: bool) -> String {
+        let ((digit, exponent), others) = match self {
+            Self::Ppo => ((1, -6), ""),
+            Self::Grpo => ((1, -6), "group-size = 8\nppo-epochs = 1\nbatch-size = 64\nkl-coef = 0.04"),
+            Self::Dpo => ((5, -7), ""),
+            Self::Reward | Self::Prm | Self::Sft => ((1, -5), ""),
+        };
+        format!("epochs = 1\nlr = {digit}e{}\n{others}", exponent + i32::from(has_adapters))
     }
 
     /// The settings that it uses beyond the general ones.
     pub fn own_settings(self) -> Vec<String> {
+        let online =
+            |own| [own, names::<OnlineSettings>(), names::<RewardSettings>(), vec![SUM.into()]].concat();
         match self {
-            Self::Ppo => [names::<PpoSettings>(), names::<RewardSettings>(), vec![SUM.into()]].concat(),
-            Self::Dpo => names::<DpoSettings>(),
-            Self::Prm => Vec::new(),
+            Self::Ppo => online(names::<PpoSettings>()),
+            Self::Grpo => online(names::<GrpoSettings>()),
+            Self::Dpo => [names::<DpoSettings>(), names::<GreedySettings>()].concat(),
+            Self::Sft => names::<GreedySettings>(),
+            Self::Reward | Self::Prm => Vec::new(),
         }
     }
 }
@@ -103,8 +133,10 @@ pub trait Method: Sized {
         Ok((RawValue::NULL.to_owned(), Vec::new()))
     }
 
-    /// Goes on from after `steps` steps, given what [`Self::state`] was then.
-    fn restore(&mut self, job: &Job, steps: usize, state: &RawValue, arrays: &Stored) -> Result<()>;
+    /// Goes on from what [`Self::state`] was.
+    fn restore(&mut self, _job: &Job, _state: &RawValue, _arrays: &Stored) -> Result<()> {
+        Ok(())
+    }
 
     /// Keys to add to the saved model's config.json.
     fn extra_config(_job: &Job) -> Map<String, Value> {
@@ -132,6 +164,7 @@ pub struct Turn<'a> {
     pub job: &'a Job,
     pub weights: &'a Weights,
     pub logs: &'a Logs,
+    pub steps_done: usize,
     pub is_last: bool,
 }
 
@@ -140,7 +173,7 @@ pub type Figures = Vec<(&'static str, f64)>;
 #[derive(Default)]
 pub struct Step {
     pub loss: f64,
-    /// The tokens that went through the model. With none there is nothing to update.
+    /// The tokens that went through the model.
     pub tokens: usize,
     /// The method wants no update from this batch.
     pub is_declined: bool,

@@ -3,141 +3,84 @@
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};
-use rlhf_format::{IGNORE, LabelledRow};
-use rlhf_models::{Stored, Task};
-use rlhf_ops::{Forest, Gradients, Tape, Value, Weights};
-use serde_json::value::RawValue;
+use rlhf_format::LabelledRow;
+use rlhf_models::Task;
+use rlhf_ops::{Gradients, Weights};
 use serde_json::{Map, Value as Json};
 
-use super::{Evaluation, Figures, Method, Outline, Sample, Step, Turn};
+use super::offline::Objective;
+use super::{Evaluation, Figures, Sample, Step};
 use crate::batch::{backpropagate, mean, pieces};
-use crate::data::Stream;
 use crate::job::Job;
-use crate::memory::Needs;
-use crate::settings::Settings;
+use crate::reading::{self, Text};
 
+/// The key of a saved config, and of the recipe's options.
+pub const STEP_SEPARATOR: &str = "step_separator";
 const RIGHT: u32 = 1;
 
-pub struct Prm {
-    rows: Stream,
-    held_out: Vec<LabelledRow>,
+pub struct Prm;
+
+/// In a causal model, what follows the last label cannot change the loss.
+fn needed<'a>(job: &Job, row: &'a LabelledRow) -> &'a [u32] {
+    let end = |(place, _)| if job.model.is_causal() { place + 1 } else { row.input_ids.len() };
+    &row.input_ids[..row.labelled().next_back().map_or(0, end)]
 }
 
-/// Each labelled step's position and label.
-fn steps(row: &LabelledRow) -> impl DoubleEndedIterator<Item = (usize, u32)> {
-    let labelled = row.labels.iter().enumerate().filter(|(_, label)| **label != IGNORE);
-    labelled.map(|(position, label)| (position, label.cast_unsigned()))
+fn texts(job: &Job, rows: &[LabelledRow]) -> Vec<Text> {
+    let text = |(group, row)| Text {
+        group,
+        ids: needed(job, row).into(),
+        places: row.labelled().map(|(place, _)| place).collect(),
+    };
+    rows.iter().enumerate().map(text).collect()
 }
 
-/// One piece of a batch.
-#[derive(Default)]
-struct Solutions {
-    forest: Forest,
-    rows: Vec<u32>,
-    labels: Vec<u32>,
+/// One for each step.
+fn losses(rows: &[LabelledRow], logits: &Tensor) -> candle_core::Result<Tensor> {
+    let labels = rows.iter().flat_map(LabelledRow::labelled).map(|(_, label)| label);
+    let labels = Tensor::from_iter(labels, &Device::Cpu)?.unsqueeze(1)?;
+    candle_nn::ops::log_softmax(logits, 1)?.gather(&labels, 1)?.flatten_all()?.neg()
 }
 
-impl Solutions {
-    fn all<'a>(job: &Job, rows: &'a [LabelledRow]) -> impl Iterator<Item = Self> + use<'a> {
-        // In a causal model, what follows the last label cannot change the loss.
-        let is_causal = job.model.is_causal();
-        let needed = move |row: &LabelledRow| {
-            steps(row)
-                .next_back()
-                .map_or(0, |(position, _)| if is_causal { position + 1 } else { row.input_ids.len() })
-        };
-        pieces(rows, job.budget.tokens(), needed).map(move |rows| {
-            let mut piece = Self::default();
-            for row in rows {
-                for (position, label) in steps(row) {
-                    piece.rows.push((piece.forest.len() + position) as u32);
-                    piece.labels.push(label);
-                }
-                piece.forest.push_root(&row.input_ids[..needed(row)]);
-            }
-            piece
-        })
-    }
-
-    fn logits(&self, job: &Job, tape: &mut Tape) -> Result<Value> {
-        let states = job.model.states(tape, &self.forest, None, &self.rows)?;
-        job.model.head()?.forward(tape, &states)
-    }
-
-    /// One for each step.
-    fn losses(&self, logits: &Tensor) -> candle_core::Result<Tensor> {
-        let labels = Tensor::new(&*self.labels, &Device::Cpu)?.unsqueeze(1)?;
-        candle_nn::ops::log_softmax(logits, 1)?.gather(&labels, 1)?.flatten_all()?.neg()
-    }
+pub fn chances_of_right(logits: &Tensor) -> candle_core::Result<Vec<f64>> {
+    candle_nn::ops::softmax(logits, 1)?.get_on_dim(1, RIGHT as usize)?.to_vec1()
 }
 
-impl Method for Prm {
-    type Batch = Vec<LabelledRow>;
-    type Plan = ();
+impl Objective for Prm {
+    type Row = LabelledRow;
+    const TASK: Task = Task::Steps;
 
-    fn task(_: &Settings) -> Task {
-        Task::Steps
-    }
-
-    fn plan(job: &mut Job) -> Result<(Outline, ())> {
-        let needs = Needs {
-            row_tokens: job.longest_row.1,
-            batch: job.data.largest_batch(job.settings.optimizer.batch_size, 0)?,
-            has_reference: false,
-            other_bytes: 0,
-            passing_bytes: 0,
-        };
-        Ok((
-            Outline {
-                steps: job.steps_over_rows(),
-                length_detail: String::new(),
-                reward: None,
-                reads_reference: false,
-                needs,
-            },
-            (),
-        ))
-    }
-
-    fn start(job: &Job, (): (), _: &Weights) -> Result<Self> {
-        Ok(Self { rows: job.data.stream(0), held_out: job.data.held_out_rows()? })
-    }
-
-    fn restore(&mut self, job: &Job, steps: usize, _: &RawValue, _: &Stored) -> Result<()> {
-        self.rows = job.data.stream(job.rows_taken(steps));
-        Ok(())
-    }
-
-    fn next_batch(&mut self, turn: Turn) -> Result<Self::Batch> {
-        self.rows.batch(turn.job.settings.optimizer.batch_size)
+    fn start(_: &Job, _: &Weights) -> Result<Self> {
+        Ok(Self)
     }
 
     fn learn(
-        &mut self,
-        Turn { job, weights, .. }: Turn,
-        rows: &Self::Batch,
+        &self,
+        job: &Job,
+        weights: &Weights,
+        rows: &[LabelledRow],
         gradients: &mut Gradients,
     ) -> Result<Step> {
-        let labelled = rows.iter().flat_map(steps).count() as f64;
+        let labelled = rows.iter().flat_map(LabelledRow::labelled).count() as f64;
         let mut step = Step::default();
-        for piece in Solutions::all(job, rows) {
+        for piece in pieces(rows, job.budget.tokens(), |row| needed(job, row).len()) {
             let mut tape = job.tape(weights);
-            let logits = piece.logits(job, &mut tape)?;
-            step.tokens += piece.forest.len();
+            let (logits, tokens) = reading::outputs(&job.model, &mut tape, &texts(job, piece))?;
+            step.tokens += tokens;
             step.loss += backpropagate(tape, [&logits], gradients, |[logits]| {
-                piece.losses(logits)?.sum_all()? / labelled
+                losses(piece, logits)?.sum_all()? / labelled
             })?;
         }
         Ok(step)
     }
 
-    fn evaluate(&mut self, job: &Job, weights: &Weights) -> Result<Evaluation> {
-        let (samples, losses) = judge_steps(job, weights, &self.held_out)?;
+    fn evaluate(&mut self, job: &Job, weights: &Weights, held_out: &[LabelledRow]) -> Result<Evaluation> {
+        let (samples, losses) = judge_steps(job, weights, held_out)?;
         let manifest = job.data.held_out.as_ref().and_then(|file| file.manifest());
         let cut_rows = manifest.map_or(&[][..], |manifest| &manifest.cut_rows);
         let in_file = job.data.held_out_parts().into_iter().flat_map(|(_, rows)| rows);
         let is_cut: Vec<bool> = in_file.map(|row| cut_rows.binary_search(&row).is_ok()).collect();
-        let steps_before = |row| self.held_out[..row].iter().flat_map(steps).count();
+        let steps_before = |row| held_out[..row].iter().flat_map(LabelledRow::labelled).count();
         Ok(Evaluation::new(job, samples, |samples, rows| {
             let loss = mean(losses[steps_before(rows.start)..steps_before(rows.end)].iter().copied());
             [vec![("loss", loss)], accuracies(samples, &is_cut[rows])].concat()
@@ -147,28 +90,18 @@ impl Method for Prm {
     /// Whoever scores with the model must end each step as its training did.
     fn extra_config(job: &Job) -> Map<String, Json> {
         let options = job.data.file.manifest().map(|manifest| &manifest.recipe.options);
-        let separator = options.and_then(|options| options.get_key_value("step_separator"));
+        let separator = options.and_then(|options| options.get_key_value(STEP_SEPARATOR));
         separator.map(|(key, value)| (key.clone(), value.clone())).into_iter().collect()
     }
 }
 
 /// Each row with the chance that each of its steps is right, and every step's loss.
 pub fn judge_steps(job: &Job, weights: &Weights, rows: &[LabelledRow]) -> Result<(Vec<Sample>, Vec<f64>)> {
-    let (losses, chances) = job.budget.fit(|_| {
-        let (mut losses, mut chances) = (Vec::<f64>::new(), Vec::<f64>::new());
-        for piece in Solutions::all(job, rows) {
-            let logits = piece.logits(job, &mut Tape::inference(weights))?.array().to_tensor()?;
-            losses.extend(piece.losses(&logits)?.to_vec1::<f64>()?);
-            chances.extend(
-                candle_nn::ops::softmax(&logits, 1)?.get_on_dim(1, RIGHT as usize)?.to_vec1::<f64>()?,
-            );
-        }
-        Ok((losses, chances))
-    })?;
-    let mut chances = chances.into_iter();
+    let logits = reading::all_outputs(job, (&job.model, weights), &texts(job, rows))?;
+    let mut chances = chances_of_right(&logits)?.into_iter();
     let mut samples = Vec::new();
     for row in rows {
-        let labels: Vec<u32> = steps(row).map(|(_, label)| label).collect();
+        let labels: Vec<u32> = row.labelled().map(|(_, label)| label).collect();
         let step_rewards = chances.by_ref().take(labels.len()).collect();
         samples.push(Sample {
             completion: job.tokenizer.decode(&row.input_ids)?,
@@ -177,7 +110,7 @@ pub fn judge_steps(job: &Job, weights: &Weights, rows: &[LabelledRow]) -> Result
             ..Sample::default()
         });
     }
-    Ok((samples, losses))
+    Ok((samples, losses(rows, &logits)?.to_vec1()?))
 }
 
 /// A figure that needs a class with no example is NaN.

@@ -4,8 +4,9 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::{Exchange, matching};
+use super::{Exchange, RewardName, matching, number};
 use crate::batch::mean;
+use crate::job::Job;
 use crate::method::Figures;
 
 /// Kinds of answer, in lower case. A target of one kind competes with all others of that kind.
@@ -15,11 +16,19 @@ static KINDS: LazyLock<[Regex; 5]> = LazyLock::new(|| {
 });
 
 /// Over the rows that have a target; nothing if none has.
-pub fn accuracies(batch: &[Exchange]) -> Figures {
+pub fn accuracies(job: &Job, batch: &[Exchange]) -> Figures {
     let judged: Vec<_> =
         batch.iter().filter_map(|exchange| Some((exchange, exchange.target().ok()?))).collect();
     if judged.is_empty() {
         return Figures::new();
+    }
+    let mut rewards = job.settings.rewards.iter().chain([&job.settings.reward]);
+    let is_gsm8k = job.data.file.manifest().is_some_and(|manifest| manifest.recipe.name == "gsm8k");
+    if is_gsm8k || rewards.any(|settings| settings.reward == Some(RewardName::Number)) {
+        return vec![(
+            "accuracy",
+            mean(judged.iter().filter_map(|(exchange, _)| number::is_right(exchange).ok())),
+        )];
     }
     let loose = judged.iter().map(|(exchange, target)| matching::contains(&exchange.response, target));
     let strict = judged.iter().map(|(exchange, target)| is_named_first(exchange, target));

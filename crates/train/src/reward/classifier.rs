@@ -1,18 +1,17 @@
 //! The probability or the logit that a text classifier gives one label.
 
 use anyhow::{Result, anyhow, bail, ensure};
-use candle_core::Tensor;
 use rlhf_format::UsageError;
-use rlhf_hub::Repo;
-use rlhf_models::{Model, Task, Trained};
-use rlhf_ops::{Forest, Tape, Weights};
-use rlhf_text::Tokenizer;
+use rlhf_models::{Model, Task};
+use rlhf_ops::Weights;
 
-use super::settings::{Output, needed};
-use super::{Exchange, Plan, Reward, RewardSettings, Scores, first_target, frozen_bytes};
-use crate::batch::{mean, pieces};
+use super::scorer::{Described, Scorer};
+use super::settings::Output;
+use super::{Exchange, Plan, Reward, RewardSettings, Scores, first_target};
+use crate::batch::mean;
 use crate::job::Job;
 use crate::method::Figures;
+use crate::reading::Text;
 
 const USER: &str = "--reward classifier";
 /// The label that stands for each row's own.
@@ -23,9 +22,7 @@ const POSITIVE: &str = "positive";
 const CONTROLS: [(&str, &str); 2] = [("0", "prob_positive_0"), ("1", "prob_positive_1")];
 
 struct Classifier {
-    model: Model,
-    weights: Weights,
-    tokenizer: Tokenizer,
+    scorer: Scorer,
     /// `None` for each row's target.
     class: Option<usize>,
     output: Output,
@@ -33,9 +30,8 @@ struct Classifier {
 
 pub fn plan(settings: &mut RewardSettings, job: &Job) -> Result<Plan> {
     settings.allow(USER, &["model", "label", "output"])?;
-    let repo = Repo::model(&needed(&settings.reward_model, USER, "reward-model")?)?;
-    let model = Model::describe(&repo, Task::Classify, Trained::Nothing)?;
-    let (tokenizer, labels) = (Tokenizer::load(&repo)?, model.labels());
+    let own = Described::open(settings, USER, Task::Classify)?;
+    let (repo, model, labels) = (&own.repo, &own.model, own.model.labels());
     if settings.reward_label.is_none() && job.data.has_control() {
         settings.reward_label = Some(TARGET.into());
         settings.reward_output.get_or_insert(Output::Logit);
@@ -50,19 +46,16 @@ pub fn plan(settings: &mut RewardSettings, job: &Job) -> Result<Plan> {
         Some(class_of(&labels, wanted).ok_or_else(unknown)?)
     };
     let label = class.map_or(TARGET, |class| &labels[class]);
-    let usual = if model.problem_type() == Some("regression") { Output::Logit } else { Output::Probability };
+    let usual =
+        if model.config("problem_type") == "regression" { Output::Logit } else { Output::Probability };
     let output = *settings.reward_output.get_or_insert(usual);
     let description = match output {
         Output::Probability => format!("P({label}) by {}", repo.name()),
         Output::Logit => format!("the logit of {label} by {}", repo.name()),
         Output::Verdict => bail!(UsageError("a classifier's --reward-output is probability or logit".into())),
     };
-    (settings.reward_model, settings.reward_label) = (Some(repo.name().into()), Some(label.into()));
-    let bytes = frozen_bytes(&model, job);
-    let start = move |device| {
-        Ok(Classifier { weights: model.load(&repo, device, 0)?, model, tokenizer, class, output })
-    };
-    Ok(Plan { bytes, ..Plan::new(description, start) })
+    settings.reward_label = Some(label.into());
+    Ok(own.plan(job, description, move |scorer| Classifier { scorer, class, output }))
 }
 
 /// By name, else by number.
@@ -89,37 +82,23 @@ fn class_of_target(job: &Job, labels: &[String], target: &str) -> Result<usize> 
     })
 }
 
-impl Classifier {
-    /// `[inputs, classes]`.
-    fn logits(&self, inputs: &[(Vec<u32>, bool)], piece_tokens: usize) -> Result<Tensor> {
-        let mut logits = Vec::new();
-        for piece in pieces(inputs, piece_tokens, |(ids, _)| ids.len()) {
-            let (mut forest, mut firsts) = (Forest::default(), Vec::new());
-            for (ids, _) in piece {
-                firsts.push(forest.len() as u32);
-                forest.push_root(ids);
-            }
-            let mut tape = Tape::inference(&self.weights);
-            let states = self.model.states(&mut tape, &forest, None, &firsts)?;
-            logits.push(self.model.head()?.forward(&mut tape, &states)?.array().to_tensor()?);
-        }
-        Ok(Tensor::cat(&logits, 0)?)
-    }
-}
-
 impl Reward for Classifier {
     fn model(&self) -> Option<(&Model, &Weights)> {
-        Some((&self.model, &self.weights))
+        Some((&self.scorer.model, &self.scorer.weights))
     }
 
     fn score(&mut self, job: &Job, _: &Weights, batch: &[Exchange]) -> Result<Scores> {
-        let encode =
-            |exchange: &Exchange| self.tokenizer.encode_end(&exchange.text, self.model.shape().context);
+        let Scorer { model, tokenizer, .. } = &self.scorer;
+        let encode = |exchange: &Exchange| tokenizer.encode_end(&exchange.text, model.shape().context);
         let inputs: Vec<_> = batch.iter().map(encode).collect::<Result<_>>()?;
-        let logits = job.budget.fit(|_| self.logits(&inputs, job.budget.tokens()))?;
-        let labels = self.model.labels();
-        let chances = if labels.len() == 1 || self.model.problem_type() == Some("multi_label_classification")
-        {
+        let texts = Vec::from_iter(inputs.iter().map(|(ids, _)| Text {
+            group: 0,
+            ids: ids.clone(),
+            places: vec![0],
+        }));
+        let logits = self.scorer.outputs(job, &texts)?;
+        let labels = model.labels();
+        let chances = if labels.len() == 1 || model.config("problem_type") == "multi_label_classification" {
             candle_nn::ops::sigmoid(&logits)?
         } else {
             candle_nn::ops::softmax(&logits, 1)?

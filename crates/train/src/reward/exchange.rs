@@ -5,10 +5,13 @@ use rlhf_format::PromptRow;
 
 use crate::job::Job;
 
+#[derive(Clone)]
 pub struct Exchange<'a> {
     pub row: &'a PromptRow,
     /// The row's own text if it has any, which a tokenizer may not be able to give back.
     pub prompt: String,
+    /// The response as it was drawn or stored.
+    pub ids: Vec<u32>,
     /// Without its end token.
     pub response: String,
     /// Both as the model saw and wrote them, without a control token.
@@ -29,7 +32,9 @@ impl<'a> Exchange<'a> {
         let exchange = |(place, (ids, finished)): (usize, (&[u32], bool))| {
             let (group, row) = (place / group_size, &rows[place / group_size]);
             let opening = &row.prompt_ids[usize::from(job.data.has_control())..];
-            let ids = &ids[..ids.len() - usize::from(finished)];
+            // A chat template may write more after the end of an answer.
+            let end = ids.iter().rposition(|id| finished && job.stops.contains(id));
+            let (whole, ids) = (ids, &ids[..end.unwrap_or(ids.len())]);
             let response = decode(ids)?;
             let text = match job.model.start_token() {
                 Some(_) => spaced(decode(opening)?, &response),
@@ -37,9 +42,18 @@ impl<'a> Exchange<'a> {
                 None => decode(&[opening, ids].concat())?,
             };
             let prompt = row.prompt.clone().map_or_else(|| decode(&row.prompt_ids), Ok)?;
-            Ok(Self { row, prompt, response, text, finished, group })
+            Ok(Self { row, prompt, ids: whole.into(), response, text, finished, group })
         };
         responses.enumerate().map(exchange).collect()
+    }
+
+    /// The token that completes so many bytes of the response, or the last if it has fewer.
+    pub(super) fn token_ending(&self, job: &Job, bytes: usize) -> usize {
+        let last = self.ids.len() - 1;
+        let Some(start) = self.response.get(..bytes) else { return last };
+        let has_it =
+            |token| job.tokenizer.decode(&self.ids[..=token]).is_ok_and(|text| text.starts_with(start));
+        Vec::from_iter(0..last).partition_point(|&token| !has_it(token))
     }
 
     pub(super) fn target(&self) -> Result<&'a str> {

@@ -8,8 +8,12 @@ mod exchange;
 mod http;
 mod judge;
 mod matching;
+mod model;
+mod number;
+mod prm;
 mod process;
 mod records;
+mod scorer;
 mod settings;
 mod sum;
 
@@ -30,7 +34,7 @@ pub use self::sum::{RewardFailure, Sum, SumPlan};
 use crate::job::Job;
 use crate::method::Figures;
 
-#[derive(Clone, Copy, ValueEnum, Serialize, JsonSchema)]
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum RewardName {
     /// A text classifier reads the prompt and the response
@@ -39,6 +43,12 @@ enum RewardName {
     Judge,
     /// 1 if the row's target occurs in the response, letter case aside
     Match,
+    /// 1 if the response's final number is the target's
+    Number,
+    /// A reward model scores the prompt and the response
+    Model,
+    /// A process-reward model judges the response's steps
+    Prm,
     /// A program of yours reads and writes JSON Lines
     Command,
     /// A server of yours answers a POST
@@ -52,6 +62,9 @@ impl RewardName {
             Self::Classifier => classifier::plan(settings, job),
             Self::Judge => judge::plan(settings, job),
             Self::Match => matching::plan(settings, job),
+            Self::Number => number::plan(settings, job),
+            Self::Model => model::plan(settings, job),
+            Self::Prm => prm::plan(settings, job),
             Self::Command => command::plan(settings),
             Self::Http => http::plan(settings),
         }
@@ -76,6 +89,14 @@ pub struct Scores {
     pub cut_inputs: BTreeSet<usize>,
     /// Means over the batch, to log beside the reward.
     pub figures: Figures,
+    pub placed: Vec<Placed>,
+}
+
+/// A part of a response's value that was earned at one of its tokens.
+pub struct Placed {
+    pub response: usize,
+    pub token: usize,
+    pub amount: f64,
 }
 
 impl Scores {

@@ -37,6 +37,13 @@ pub struct RewardSettings {
     /// The most tokens in a judge's verdict [default: 16]
     #[arg(long, value_name = "N", value_parser = count)]
     pub(super) reward_new_tokens: Option<usize>,
+    /// Where a response is split into steps for a process-reward model; \n, \t and \\ are unescaped
+    /// [default: the separator that it was trained with]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(super) step_delimiter: Option<String>,
+    /// What a response earns of its steps' chances of being right [default: min]
+    #[arg(long)]
+    pub(super) step_aggregation: Option<Aggregation>,
     /// The shell command that starts your reward
     #[arg(long, value_name = "COMMAND")]
     pub(super) reward_command: Option<String>,
@@ -77,6 +84,19 @@ pub enum Output {
     Verdict,
 }
 
+#[derive(Clone, Copy, ValueEnum, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Aggregation {
+    /// The lowest, which PPO places on that step
+    Min,
+    /// All of them multiplied
+    Product,
+    /// Their mean, which easy steps can raise
+    Mean,
+    /// The last step's
+    Last,
+}
+
 impl RewardSettings {
     pub fn is_given(&self) -> bool {
         !self.given().is_ok_and(|names| names.is_empty()) || self.reward.is_some()
@@ -90,7 +110,7 @@ impl RewardSettings {
     /// Refuses any setting but `used`, which are named without `reward-`, and those of every reward.
     pub(super) fn allow(&self, user: &str, used: &[&str]) -> Result<()> {
         let is_used = |name: &str| used.contains(&name) || ["weight", "offset", "name"].contains(&name);
-        let is_unused = |name: &String| name.strip_prefix("reward-").is_some_and(|name| !is_used(name));
+        let is_unused = |name: &String| name != "reward" && !is_used(name.trim_start_matches("reward-"));
         if let Some(unused) = self.given()?.into_iter().find(is_unused) {
             bail!(UsageError(format!("{user} does not use --{unused}")));
         }

@@ -8,14 +8,14 @@ use clap::ValueEnum;
 use rlhf_format::UsageError;
 use rlhf_ops::{Device, Weights};
 
-use super::{Exchange, Plan, Reward, RewardSettings, Scores};
+use super::{Exchange, Placed, Plan, Reward, RewardSettings, Scores};
 use crate::batch::mean;
 use crate::job::Job;
 use crate::settings::SUM;
 
 /// What metrics.jsonl already has beside the parts.
 const TAKEN_NAMES: &str = "event step source message elapsed_s round rows reward kl kl_coef entropy clip_fraction response_length \
-    cut_off reward_input_cut skipped_batches accuracy strict_accuracy";
+    cut_off reward_input_cut skipped_batches accuracy strict_accuracy steps";
 
 /// Marks the error of a reward, after which the model is still worth saving.
 #[derive(Debug)]
@@ -61,7 +61,7 @@ impl SumPlan {
     fn add(&mut self, settings: &mut RewardSettings, is_part: bool, job: &Job) -> Result<()> {
         let Some(kind) = settings.reward else {
             bail!(UsageError(
-                "ppo needs a reward; add --reward classifier, judge, match, command or http".into()
+                "there is no reward; add --reward classifier, judge, match, number, model, prm, command or http".into()
             ));
         };
         let plan = kind.plan(settings, job)?;
@@ -150,6 +150,11 @@ impl Term {
                 place + 1
             );
         }
+        total.placed.extend(
+            part.placed
+                .into_iter()
+                .map(|own| Placed { amount: self.weight * (own.amount + self.offset), ..own }),
+        );
         total.cut_inputs.extend(part.cut_inputs);
         for figure in self.name.map(|name| (name, mean(part.values))).into_iter().chain(part.figures) {
             if total.figures.iter().all(|(name, _)| *name != figure.0) {

@@ -1,4 +1,4 @@
-//! All that a run needs to go on exactly: a saved model, with two more files beside it.
+//! All that a run needs to go on exactly: a saved model or adapter, with two more files beside it.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -22,7 +22,7 @@ use crate::job::Job;
 const FORMAT_VERSION: u32 = 1;
 pub(super) const FOLDER: &str = "checkpoints";
 const STATE: &str = "state.json";
-/// The optimizer's moments, the weights that the saved model leaves out, and the method's own arrays.
+/// The optimizer's moments, the weights that are not in model.safetensors, and the method's own arrays.
 const TENSORS: &str = "training.safetensors";
 pub(super) const OWN_FILES: [&str; 2] = [STATE, TENSORS];
 const MOMENTS: [(Moment, &str); 2] = [(Moment::Mean, "mean"), (Moment::Square, "square")];
@@ -78,7 +78,7 @@ impl RunFolder {
         let (folder, path) = (self.path.join(FOLDER), self.checkpoint_path(snapshot.step));
         let save = || {
             let draft = self.draft()?;
-            snapshot.write(draft.path())?;
+            snapshot.write(draft.path(), false)?;
             write_tensors(&draft.path().join(TENSORS), tensors(snapshot, optimizer, arrays))?;
             let state = serde_json::value::to_raw_value(state)?;
             let envelope = Envelope {
@@ -174,15 +174,17 @@ impl RunFolder {
 impl Checkpoint {
     /// Fills in the trained weights and the optimizer, and gives the tensors that the method saved.
     pub fn restore(&self, job: &Job, weights: &mut Weights, optimizer: &mut Optimizer) -> Result<Stored> {
-        let (model, rest) =
-            (Stored::open_file(&self.path.join(WEIGHTS_FILE))?, Stored::open_file(&self.path.join(TENSORS))?);
-        for Entry { name, shape, param } in trained(job) {
+        let rest = Stored::open_file(&self.path.join(TENSORS))?;
+        let model = (!job.model.has_adapters())
+            .then(|| Stored::open_file(&self.path.join(WEIGHTS_FILE)))
+            .transpose()?;
+        for entry @ Entry { name, shape, param } in trained(job) {
             let read = |stored: &Stored, name: &str, floats: &mut [f32]| {
                 ensure!(stored.shape(name) == Some(shape), "it has no {name} of the shape {shape:?}");
                 stored.read(name, floats)
             };
             weights.fill(*param, |floats| {
-                read(if job.model.saves(name) { &model } else { &rest }, name, floats)
+                read(model.as_ref().filter(|_| is_in_model(job, entry)).unwrap_or(&rest), name, floats)
             })?;
             for (moment, kind) in MOMENTS {
                 optimizer.fill(moment, *param, |floats| read(&rest, &format!("{kind}:{name}"), floats))?;
@@ -197,15 +199,19 @@ fn trained(job: &Job) -> impl Iterator<Item = &Entry> {
     job.model.layout().entries().iter().filter(|entry| entry.param.trained)
 }
 
+fn is_in_model(job: &Job, entry: &Entry) -> bool {
+    !job.model.has_adapters() && job.model.saves(entry)
+}
+
 fn tensors<'a>(
     snapshot: &'a Snapshot,
     optimizer: &'a Optimizer,
     arrays: &'a [(String, Array)],
 ) -> Vec<Unwritten<'a>> {
     let mut tensors = Vec::new();
-    for Entry { name, shape, param } in trained(snapshot.job) {
+    for entry @ Entry { name, shape, param } in trained(snapshot.job) {
         tensors.extend(
-            (!snapshot.job.model.saves(name))
+            (!is_in_model(snapshot.job, entry))
                 .then(|| Unwritten::new(name, shape, || snapshot.weights.read(*param))),
         );
         tensors.extend(MOMENTS.map(|(moment, kind)| {

@@ -20,11 +20,15 @@ pub struct Snapshot<'a> {
 }
 
 impl Snapshot<'_> {
-    /// Into an existing folder.
-    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+    /// Into an existing folder. A model with adapters is only those, unless it `is_merged`.
+    pub(super) fn write(&self, folder: &Path, is_merged: bool) -> Result<()> {
         let Self { job, weights, extra_config, step } = self;
         ensure!(weights.is_finite()?, "the weights have overflowed, so they are not saved; lower --lr");
-        job.model.save(weights, extra_config, folder)?;
+        if job.model.has_adapters() && !is_merged {
+            job.model.save_adapter(weights, job.repo.name(), extra_config, folder)?;
+        } else {
+            job.model.save(weights, extra_config, folder)?;
+        }
         job.tokenizer.save(folder)?;
         fs::write(folder.join("README.md"), card::text(job, *step)?)?;
         if job.model.vocabulary(1.0).is_ok() {
@@ -44,13 +48,26 @@ impl RunFolder {
         self.path.join("model")
     }
 
-    pub fn save_model(&self, snapshot: &Snapshot) -> Result<()> {
-        self.replace_model(|draft| snapshot.write(draft))
+    pub fn adapter_path(&self) -> PathBuf {
+        self.path.join("adapter")
     }
 
-    /// Makes a checkpoint's model the run's. The weights take no further space where a file can have two names.
-    pub fn adopt_model(&self, checkpoint: &Path) -> Result<()> {
-        self.replace_model(|draft| {
+    /// Where what is trained goes.
+    fn trained_path(&self, job: &Job) -> PathBuf {
+        if job.model.has_adapters() { self.adapter_path() } else { self.model_path() }
+    }
+
+    pub fn save(&self, snapshot: &Snapshot) -> Result<()> {
+        self.replace_model(self.trained_path(snapshot.job), |draft| snapshot.write(draft, false))
+    }
+
+    pub fn save_merged(&self, snapshot: &Snapshot) -> Result<()> {
+        self.replace_model(self.model_path(), |draft| snapshot.write(draft, true))
+    }
+
+    /// Makes a checkpoint's model or adapter the run's. The weights take no further space where a file can have two names.
+    pub fn adopt(&self, job: &Job, checkpoint: &Path) -> Result<()> {
+        self.replace_model(self.trained_path(job), |draft| {
             for entry in fs::read_dir(checkpoint)?.collect::<Result<Vec<_>, _>>()? {
                 let (name, path) = (entry.file_name(), entry.path());
                 let is_linked = || {
@@ -65,9 +82,8 @@ impl RunFolder {
         })
     }
 
-    /// model/ is whole at every moment that it exists.
-    fn replace_model(&self, write: impl Fn(&Path) -> Result<()>) -> Result<()> {
-        let model = self.model_path();
+    /// The folder `model` is whole at every moment that it exists.
+    fn replace_model(&self, model: PathBuf, write: impl Fn(&Path) -> Result<()>) -> Result<()> {
         let replace = || {
             let draft = self.draft()?;
             write(draft.path())?;

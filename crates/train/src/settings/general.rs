@@ -23,8 +23,8 @@ pub struct RunSettings {
     /// How to train [default: by the file's kind]
     #[arg(long)]
     pub method: Option<MethodName>,
-    /// Built-in settings: imdb, sql-dpo, prm, imdb-t5, imdb-zero-shot, imdb-control, bbh-answer,
-    /// bbh-self-judge or none [default: by the file's recipe]
+    /// Built-in settings: imdb, sql-dpo, sql-dpo-sft, prm, gsm8k, imdb-t5, imdb-zero-shot, imdb-control,
+    /// bbh-answer, bbh-self-judge or none [default: by the file's recipe]
     #[arg(long, value_name = "NAME")]
     pub preset: Option<String>,
     /// Settings in TOML or JSON, named as the flags are
@@ -80,8 +80,8 @@ pub struct RunSettings {
 #[derive(Args, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub struct OptimizerSettings {
-    /// Rows per optimizer step
-    #[arg(long, value_name = "N", default_value_t = 16, value_parser = count)]
+    /// Rows or responses per optimizer step [default: 16; 64 for GRPO]
+    #[arg(long, value_name = "N", default_value_t = 16, hide_default_value = true, value_parser = count)]
     pub batch_size: usize,
     /// Work through a batch in pieces of about this many tokens; changes memory, not the gradient
     /// [default: 1280 on a CPU and 16384 on a GPU, or what memory allows]
@@ -94,7 +94,7 @@ pub struct OptimizerSettings {
     /// Generate in waves whose cache stays under this size [default: 1024 on a CPU and an eighth of a GPU, or what memory allows]
     #[arg(long, value_name = "N", value_parser = count)]
     pub generation_mb: Option<usize>,
-    /// The learning rate [default: 5e-7 for DPO, 1e-6 for PPO, 1e-5 for PRM]
+    /// The learning rate [default: 5e-7 for DPO, 1e-6 for PPO and GRPO, else 1e-5; ten times that with LoRA]
     #[arg(long, value_name = "X", default_value_t = 1e-5, hide_default_value = true, value_parser = not_negative)]
     #[arg(visible_alias = "learning-rate")]
     pub lr: f64,

@@ -83,6 +83,9 @@ impl Layer {
                     continue;
                 }
                 Value::String(text) => text,
+                Value::Array(names) if key.contains("target") && names.iter().all(Value::is_string) => {
+                    Vec::from_iter(names.iter().filter_map(Value::as_str)).join(",")
+                }
                 Value::Number(_) | Value::Bool(_) => value.to_string(),
                 _ => bail!("`{key}` must be a finite number, text, true or false; a config has no sections"),
             };

@@ -3,6 +3,7 @@
 
 mod general;
 mod layer;
+mod lora;
 mod resolve;
 mod resume;
 pub mod value;
@@ -15,18 +16,19 @@ use serde::Serialize;
 
 pub use general::{Curve, OptimizerSettings, RunSettings};
 pub use layer::Layer;
+use lora::LoraSettings;
 pub use resolve::resolve;
 pub use resume::{binding, check_unchanged, resolve_resumed};
 
 use crate::doctor::Doctor;
-use crate::method::{DpoSettings, MethodName, PpoSettings};
+use crate::method::{DpoSettings, GreedySettings, GrpoSettings, MethodName, OnlineSettings, PpoSettings};
 use crate::report::Compare;
 use crate::reward::RewardSettings;
 
 /// The key of a config that lists rewards to add up. It alone has no flag.
 pub const SUM: &str = "rewards";
 
-/// Trains a language model on a file from rlhf-data, by PPO, DPO or as a process-reward model.
+/// Trains a language model on a file from rlhf-data, by SFT, DPO, PPO or GRPO, or as a reward or process-reward model.
 ///
 /// The file decides the method, the model and the preset. A preset, then --config, then flags override
 /// the defaults shown here; --dry-run prints the result.
@@ -40,13 +42,25 @@ pub struct Settings {
     #[command(flatten, next_help_heading = "Optimizer")]
     #[serde(flatten)]
     pub optimizer: OptimizerSettings,
+    #[command(flatten, next_help_heading = "LoRA")]
+    #[serde(flatten)]
+    pub lora: LoraSettings,
+    #[command(flatten, next_help_heading = "SFT and DPO")]
+    #[serde(flatten)]
+    pub greedy: GreedySettings,
     #[command(flatten, next_help_heading = "DPO")]
     #[serde(flatten)]
     pub dpo: DpoSettings,
+    #[command(flatten, next_help_heading = "PPO and GRPO")]
+    #[serde(flatten)]
+    pub online: OnlineSettings,
     #[command(flatten, next_help_heading = "PPO")]
     #[serde(flatten)]
     pub ppo: PpoSettings,
-    #[command(flatten, next_help_heading = "Reward (PPO)")]
+    #[command(flatten, next_help_heading = "GRPO")]
+    #[serde(flatten)]
+    pub grpo: GrpoSettings,
+    #[command(flatten, next_help_heading = "Reward (PPO and GRPO)")]
     #[serde(flatten)]
     pub reward: RewardSettings,
     /// Rewards to add up, in place of one `reward`
@@ -74,8 +88,9 @@ impl Settings {
         Ok(())
     }
 
-    /// For a command that trains nothing and evaluates nothing.
+    /// For a command that trains nothing, and reads no held-out file beside its own.
     pub fn for_inference(&mut self, file: &PreparedFile) -> Result<()> {
+        self.lora = LoraSettings::default();
         (self.run.eval_every, self.optimizer.unfrozen_layers) = (0, value::Layers::All);
         self.default_to_model_of(file)
     }
@@ -155,5 +170,6 @@ pub fn names<Group: Args>() -> Vec<String> {
 }
 
 fn used_by(method: MethodName) -> Vec<String> {
-    [names::<RunSettings>(), names::<OptimizerSettings>(), method.own_settings()].concat()
+    [names::<RunSettings>(), names::<OptimizerSettings>(), names::<LoraSettings>(), method.own_settings()]
+        .concat()
 }

@@ -15,6 +15,8 @@ use crate::method::MethodName;
 const PRESETS: &[(&str, &str, &str)] = &[
     ("imdb", "imdb", include_str!("../../presets/imdb.toml")),
     ("sql-dpo", "sql", include_str!("../../presets/sql-dpo.toml")),
+    ("sql-dpo-sft", "sql", include_str!("../../presets/sql-dpo-sft.toml")),
+    ("gsm8k", "gsm8k", include_str!("../../presets/gsm8k.toml")),
     ("prm", "stepwise", include_str!("../../presets/prm.toml")),
     ("imdb-t5", "imdb", include_str!("../../presets/imdb-t5.toml")),
     ("imdb-zero-shot", "imdb", include_str!("../../presets/imdb-zero-shot.toml")),
@@ -27,6 +29,7 @@ const NO_PRESET: &str = "none";
 /// Settings that do one job in different methods, nearest in meaning first.
 const COUNTERPARTS: &[&[&str]] = &[
     &["beta", "kl-coef", "kl-target"],
+    &["loss", "normalization"],
     &["rounds", "steps"],
     &["rollouts", "batch-size"],
     &["ppo-epochs", "epochs"],
@@ -50,14 +53,17 @@ pub fn resolve(flags: Layer, config: Layer, copy: Option<&Path>) -> Result<(Sett
     let preset = preset(preset_name)?;
     let preset_method = preset.settings()?.run.method;
     let method = method(asked.method.or(preset_method), &file)?;
-    if let Some(other) = preset_method.filter(|&other| other != method) {
+    // Another method on the same rows takes those of the preset's settings that it uses.
+    if let Some(other) = preset_method.filter(|other| other.kind() != method.kind()) {
         bail!(UsageError(format!(
             "the preset {preset_name} is for {other}, not {method}; --preset none uses none"
         )));
     }
     check_used(&given, method)?;
 
-    let mut settings = Layer::parse(method.defaults())?.under(preset).under(given).settings()?;
+    let chosen = preset.under(given);
+    let mut settings =
+        Layer::parse(&method.defaults(chosen.settings()?.lora.is_on()))?.under(chosen).settings()?;
     check_optimizer(&flags, settings.optimizer.optimizer)?;
     settings.run.model = asked.model;
     settings.default_to_model_of(&file)?;
@@ -83,17 +89,16 @@ fn preset(name: &str) -> Result<Layer> {
 
 fn method(asked: Option<MethodName>, file: &PreparedFile) -> Result<MethodName> {
     let (kinds, path) = (file.kinds(), file.path().display());
-    let fitting = MethodName::value_variants().iter().find(|method| kinds.contains(&method.kind()));
-    let Some(&fitting) = fitting else {
-        bail!("{path} holds {} rows, which no method here trains on", kinds[0])
-    };
+    let fitting =
+        Vec::from_iter(MethodName::value_variants().iter().filter(|method| kinds.contains(&method.kind())));
     let fault = match asked {
         Some(method) if kinds.contains(&method.kind()) => return Ok(method),
-        None if kinds.len() == 1 => return Ok(fitting),
+        None if kinds.len() == 1 => return Ok(*fitting[0]),
         Some(method) => format!("{method} needs {} rows, and {path} holds {} rows", method.kind(), kinds[0]),
         None => format!("{path} has no manifest, and its columns fit more than one method"),
     };
-    bail!(UsageError(format!("{fault}; use --method {fitting}")))
+    let names = Vec::from_iter(fitting.iter().map(ToString::to_string)).join(" or ");
+    bail!(UsageError(format!("{fault}; use --method {names}")))
 }
 
 fn check_used(given: &Layer, method: MethodName) -> Result<()> {

@@ -36,6 +36,10 @@ pub fn below_one(text: &str) -> Result<f64, String> {
     number(text, |value| (0.0..1.0).contains(&value), "from 0 to below 1")
 }
 
+pub fn below_half(text: &str) -> Result<f64, String> {
+    number(text, |value| (0.0..0.5).contains(&value), "from 0 to below 0.5")
+}
+
 pub fn positive_to_one(text: &str) -> Result<f64, String> {
     number(text, |value| value > 0.0 && value <= 1.0, "above 0 and up to 1")
 }

@@ -1,8 +1,8 @@
 //! `rlhf-train eval`: a method's held-out figures, for any model.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
-use rlhf_format::{PreparedFile, note, say};
+use rlhf_format::{PreparedFile, UsageError, note, say};
 use rlhf_hub::Repo;
 use serde_json::{Value, json};
 
@@ -30,7 +30,7 @@ impl Eval {
 
     pub fn run<M: Method>(&self, mut settings: Settings, file: PreparedFile) -> Result<()> {
         let file = file.held_out()?.unwrap_or(file);
-        settings.run.eval_every = 0;
+        settings.for_inference(&file)?;
         let (method, task) = (settings.method(), M::task(&settings));
         let mut job = Job::open(settings, file.clone(), method.kind(), task)?;
         job.data.held_out = Some(file.clone());
@@ -38,8 +38,15 @@ impl Eval {
         note(&format!("evaluating {} on {}", job.repo.name(), file.path().display()));
         outline.reward.iter().for_each(|reward| note(&format!("reward: {reward}")));
 
-        if method == MethodName::Prm && !job.model.has_every_weight(&job.repo)? {
-            note("warning: the model has no head for steps, so these are the figures of an untrained one");
+        let class = job.model.config("architectures")[0].as_str().unwrap_or_default();
+        ensure!(
+            method != MethodName::Dpo || !class.ends_with("ForSequenceClassification"),
+            UsageError(format!("{} is a reward model; add --method reward", job.repo.name()))
+        );
+        if matches!(method, MethodName::Prm | MethodName::Reward) && !job.model.has_every_weight(&job.repo)? {
+            note(
+                "warning: the model has no head for this method, so these are the figures of an untrained one",
+            );
         }
         let load = |repo| job.model.load(repo, job.device, 0);
         let weights = load(&job.repo)?;
@@ -54,7 +61,7 @@ impl Eval {
         let reference = reference.filter(|repo| repo.name() != job.repo.name());
         match &reference {
             Some(repo) => note(&format!("reference: {}", repo.name())),
-            None if method == MethodName::Dpo => {
+            None if method == MethodName::Dpo && outline.reads_reference => {
                 note("the model is its own reference, so every margin is 0; --reference names another")
             }
             None => {}

@@ -1,5 +1,6 @@
 //! `rlhf-train generate`: responses to prompts, or the best of several under a reward.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -14,10 +15,11 @@ use rlhf_text::{Chat, ChatTemplate, Message, Speaker, Tokenizer};
 use serde_json::{Value, json};
 
 use super::output::{Output, OutputOptions};
+use crate::batch::mean;
 use crate::data::batches;
 use crate::job::Job;
-use crate::progress::shortened;
-use crate::reward::{Exchange, SumPlan};
+use crate::progress::{number, shortened};
+use crate::reward::{Exchange, SumPlan, accuracies};
 use crate::settings::Settings;
 use crate::settings::value::count;
 
@@ -51,6 +53,12 @@ pub struct Generate {
     output: OutputOptions,
 }
 
+fn result(Exchange { prompt, response, finished, .. }: &Exchange, reward: Option<f64>) -> Value {
+    let mut result = json!({ "prompt": prompt, "completion": response, "finished": finished });
+    reward.into_iter().for_each(|reward| result["reward"] = reward.into());
+    result
+}
+
 impl Generate {
     pub fn run(&self, mut settings: Settings) -> Result<()> {
         let has_reward = settings.has_reward();
@@ -82,7 +90,7 @@ impl Generate {
         let weights = job.model.load(&job.repo, job.device, 0)?;
         let mut reward = plan.map(|plan| plan.start(job.device)).transpose()?;
 
-        let sampling = &job.settings.ppo;
+        let sampling = &job.settings.online;
         let sampler = || {
             if self.greedy {
                 sampling.greedy_sampler(job.greedy())
@@ -90,7 +98,7 @@ impl Generate {
                 sampling.rollout_sampler(job.greedy())
             }
         };
-        let mut drawn = 0;
+        let (mut drawn, mut totals) = (0, BTreeMap::<_, f64>::new());
         for rows in batches::<PromptRow>(
             job.data.file.stream(Kind::Prompts, Order::File)?,
             (BATCH / self.best_of).max(1),
@@ -123,27 +131,36 @@ impl Generate {
                 .map(|reward| reward.score(&job, &weights, &exchanges))
                 .transpose()?
                 .map(|scores| scores.values);
-            let results =
-                Vec::from_iter((0..rows.len()).map(|row| self.best(row, &exchanges, scores.as_deref())));
+            let places = Vec::from_iter((0..rows.len()).map(|row| self.best(row, scores.as_deref())));
+            let kept = Vec::from_iter(places.iter().map(|&place| exchanges[place].clone()));
+            let rewards = scores.map(|scores| Vec::from_iter(places.iter().map(|&place| scores[place])));
+            let reward_figure = rewards.iter().map(|rewards| ("reward", mean(rewards.iter().copied())));
+            for (name, value) in reward_figure.chain(accuracies(&job, &kept)) {
+                *totals.entry(name).or_default() += value * rows.len() as f64;
+            }
+            let results = Vec::from_iter(
+                kept.iter()
+                    .enumerate()
+                    .map(|(row, exchange)| result(exchange, rewards.as_ref().map(|all| all[row]))),
+            );
             if !self.texts.is_empty() && self.output.out.is_none() {
                 results.iter().for_each(|result| self.show(result));
             } else if !output.push(&results)? {
                 break;
             }
         }
+        for (name, total) in totals.into_iter().filter(|_| self.texts.is_empty()) {
+            rlhf_format::note(&format!("mean {name}: {}", number(total / (drawn / self.best_of) as f64)));
+        }
         output.finish()
     }
 
     /// The first of a row's responses that has the highest score.
-    fn best(&self, row: usize, exchanges: &[Exchange], scores: Option<&[f64]>) -> Value {
+    fn best(&self, row: usize, scores: Option<&[f64]>) -> usize {
         let own = row * self.best_of..(row + 1) * self.best_of;
-        let place = scores
+        scores
             .and_then(|scores| own.clone().rev().max_by(|&a, &b| scores[a].total_cmp(&scores[b])))
-            .unwrap_or(own.start);
-        let Exchange { prompt, response, finished, .. } = &exchanges[place];
-        let mut result = json!({ "prompt": prompt, "completion": response, "finished": finished });
-        scores.into_iter().for_each(|scores| result["reward"] = scores[place].into());
-        result
+            .unwrap_or(own.start)
     }
 
     fn show(&self, result: &Value) {

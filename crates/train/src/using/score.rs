@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use arrow::datatypes::DataType;
 use clap::Args;
-use rlhf_format::{IGNORE, Kind, LabelledRow, Order, PreparedFile, PromptRow, Row, UsageError};
+use rlhf_format::{Kind, LabelledRow, Order, PreparedFile, PromptRow, Row, UsageError};
 use rlhf_models::Task;
 use rlhf_ops::{Layout, Weights};
 use serde_json::{Value, json};
@@ -99,12 +99,8 @@ impl Score {
         let (mut reward, mut numbers) = (plan.start(job.device)?, 1u64..);
         for rows in batches::<Row>(job.data.file.stream(kind, Order::File)?, BATCH) {
             let (prompts, answers): (Vec<_>, Vec<_>) = rows?.into_iter().map(prompt_and_answers).unzip();
-            // A chat template may write more after the end of an answer.
             let ended =
-                answers.iter().flatten().map(|ids| match ids.iter().rposition(|id| job.stops.contains(id)) {
-                    Some(end) => (&ids[..=end], true),
-                    None => (&ids[..], false),
-                });
+                answers.iter().flatten().map(|ids| (&ids[..], ids.iter().any(|id| job.stops.contains(id))));
             let exchanges = Exchange::all(&job, (&prompts, sides.len()), ended)?;
             let scores = reward.score(&job, &weights, &exchanges)?.values;
             let result = |((exchanges, scores), row): ((&[Exchange], &[f64]), u64)| {
@@ -123,16 +119,13 @@ impl Score {
     }
 }
 
-/// A demonstration's answer is the last stretch of it that is learned.
 fn prompt_and_answers(row: Row) -> (PromptRow, Vec<Vec<u32>>) {
     let (prompt_ids, answers) = match row {
         Row::Prompt(row) => (row.prompt_ids, Vec::new()),
         Row::Preference(row) => (row.prompt_ids, vec![row.chosen_ids, row.rejected_ids]),
-        Row::Labelled(LabelledRow { input_ids, labels }) => {
-            let end = labels.iter().rposition(|&label| label != IGNORE).map_or(0, |last| last + 1);
-            let start =
-                labels[..end].iter().rposition(|&label| label == IGNORE).map_or(0, |before| before + 1);
-            (input_ids[..start].to_vec(), vec![input_ids[start..end].to_vec()])
+        Row::Labelled(row) => {
+            let (prompt, answer) = row.last_exchange();
+            (prompt.into(), vec![answer.into()])
         }
     };
     (PromptRow { prompt_ids, ..PromptRow::default() }, answers)

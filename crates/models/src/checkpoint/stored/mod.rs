@@ -69,6 +69,12 @@ impl Stored {
         tensor.and_then(|tensor| tensor.read(out)).with_context(|| name.to_owned())
     }
 
+    pub fn whole(&self, name: &str) -> Result<Vec<f32>> {
+        let mut floats = vec![0.0; self.shape(name).map_or(0, |shape| shape.iter().product())];
+        self.read(name, &mut floats)?;
+        Ok(floats)
+    }
+
     fn find(&self, name: &str) -> Option<&Tensor> {
         let by_old_name = |(new, old)| self.0.get(&[name.strip_suffix(new)?, old].concat());
         self.0.get(name).or_else(|| OLD_NAMES.into_iter().find_map(by_old_name))?.as_ref()

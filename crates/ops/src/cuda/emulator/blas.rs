@@ -57,7 +57,7 @@ impl Columns {
     }
 }
 
-pub fn multiply(memory: &mut Memory, Product { shape, a, b, c, d, bias }: Product) -> Result<()> {
+pub fn multiply(memory: &mut Memory, Product { shape, alpha, a, b, c, d, bias }: Product) -> Result<()> {
     ensure!(shape.m > 0 && shape.n > 0 && shape.k > 0, "a product is empty");
     let stored = |address, (rows, cols), is_transposed, ld| {
         let (rows, cols) = if is_transposed { (cols, rows) } else { (rows, cols) };
@@ -74,6 +74,7 @@ pub fn multiply(memory: &mut Memory, Product { shape, a, b, c, d, bias }: Produc
     let (left, right) =
         (operand(&a_floats, a.rows, shape.transposes_a), operand(&b_floats, b.rows, shape.transposes_b));
     let mut sums = new_product(right.transposed(), left.transposed());
+    sums.iter_mut().for_each(|sum| *sum *= alpha);
 
     let output =
         |address, cols| Columns { address, rows: shape.m, cols, ld: shape.ldd, precision: shape.output };

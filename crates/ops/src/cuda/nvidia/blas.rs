@@ -135,7 +135,7 @@ impl Blas {
     }
 
     /// The addresses must be valid for the product's shape.
-    pub unsafe fn multiply(&mut self, Product { shape, a, b, c, d, bias }: Product) -> Result<()> {
+    pub unsafe fn multiply(&mut self, Product { shape, alpha, a, b, c, d, bias }: Product) -> Result<()> {
         let (beta, c) = c.map_or((0f32, d), |c| (1.0, c));
         let alignments = [a, b, c, d].map(|address| 1 << address.trailing_zeros().min(8));
         let key = Key { shape, has_bias: bias.is_some(), alignments };
@@ -155,7 +155,7 @@ impl Blas {
             Ok(result::matmul(
                 self.handle,
                 description,
-                from_ref(&1f32).cast(),
+                from_ref(&alpha).cast(),
                 from_ref(&beta).cast(),
                 place(a),
                 a_layout,

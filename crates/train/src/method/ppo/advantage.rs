@@ -1,43 +1,20 @@
 //! From scores and KL to advantages and returns.
 
-use serde::{Deserialize, Serialize};
-
-use super::rollout::Rollout;
-use super::settings::{PpoSettings, Scaling, Truncated};
-
-/// A running mean and variance, by Welford's method.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Moments {
-    count: f64,
-    mean: f64,
-    squares: f64,
-}
-
-impl Moments {
-    fn with(mut self, values: impl Iterator<Item = f64>) -> Self {
-        for value in values {
-            self.count += 1.0;
-            let distance = value - self.mean;
-            self.mean += distance / self.count;
-            self.squares += distance * (value - self.mean);
-        }
-        self
-    }
-
-    /// Unbiased, and zero for one value.
-    fn variance(self) -> f64 {
-        self.squares / (self.count - 1.0).max(1.0)
-    }
-}
+use super::settings::Scaling;
+use crate::batch::Moments;
+use crate::method::online::Rollout;
+use crate::settings::Settings;
 
 /// Fills in the advantages and returns of the rollouts that are learned from. `scores_seen` carries
 /// the score scaling from round to round.
-pub fn estimate(settings: &PpoSettings, kl_coef: f64, scores_seen: &mut Moments, rollouts: &mut [Rollout]) {
+pub fn estimate(
+    Settings { ppo: settings, online, .. }: &Settings,
+    kl_coef: f64,
+    scores_seen: &mut Moments,
+    rollouts: &mut [Rollout],
+) {
     let mut learned: Vec<_> = rollouts.iter_mut().filter(|rollout| rollout.is_learned).collect();
-    let penalized = |rollout: &Rollout| match settings.truncated {
-        Truncated::Penalize if !rollout.finished => rollout.score - settings.truncation_penalty,
-        _ => rollout.score,
-    };
+    let penalized = |rollout: &Rollout| rollout.penalized(online);
     if settings.score_scaling == Scaling::Running
         || (settings.score_scaling == Scaling::First && scores_seen.count == 0.0)
     {
@@ -48,10 +25,15 @@ pub fn estimate(settings: &PpoSettings, kl_coef: f64, scores_seen: &mut Moments,
     let bound = if settings.score_clip > 0.0 { settings.score_clip } else { f64::INFINITY };
 
     for rollout in &mut learned {
-        let mut score = (penalized(rollout) / deviation).clamp(-bound, bound);
+        let (whole, mut scores) = (penalized(rollout), vec![0.0; rollout.tokens.len()]);
+        let scaled = (whole / deviation).clamp(-bound, bound);
+        // Scaling and clipping change every part of a score alike.
+        let factor = if whole == 0.0 { deviation.recip() } else { scaled / whole };
+        rollout.placed.iter().for_each(|&(token, amount)| scores[token] += amount * factor);
+        scores[rollout.tokens.len() - 1] += scaled - scores.iter().sum::<f64>();
         let (mut next_value, mut advantage) = (0.0, 0.0);
-        for token in rollout.tokens.iter_mut().rev() {
-            let reward = std::mem::take(&mut score) - kl_coef * token.kl;
+        for (token, score) in rollout.tokens.iter_mut().zip(scores).rev() {
+            let reward = score - kl_coef * token.kl;
             advantage = reward + settings.gamma * (next_value + settings.lambda * advantage) - token.value;
             (token.advantage, token.value_target) = (advantage, advantage + token.value);
             next_value = token.value;

@@ -17,6 +17,8 @@ pub struct Round {
     pub batches: VecDeque<Vec<usize>>,
     /// The rewards' own. JSON has no NaN.
     pub reward_figures: Vec<(String, Option<f64>)>,
+    /// Whether there is a reference to measure it from.
+    pub has_kl: bool,
     pub cut_inputs: usize,
     pub learned_tokens: usize,
     pub clipped_tokens: f64,
@@ -32,7 +34,11 @@ impl Round {
 
     /// Summed over each response.
     pub fn kl(&self) -> f64 {
-        self.mean(|rollout| rollout.tokens.iter().map(|token| token.kl).sum())
+        if self.has_kl {
+            self.mean(|rollout| rollout.tokens.iter().map(|token| token.kl).sum())
+        } else {
+            f64::NAN
+        }
     }
 
     pub fn response_length(&self) -> f64 {

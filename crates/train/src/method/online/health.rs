@@ -35,7 +35,7 @@ impl Health {
         for &score in scores {
             self.streak = (score, if score == self.streak.0 { self.streak.1 + 1 } else { 1 });
         }
-        let settings = &job.settings.ppo;
+        let settings = &job.settings.online;
         let mut counts = HashMap::<&str, f64>::new();
         responses.iter().for_each(|exchange| {
             *counts.entry(exchange.response.trim()).or_default() += 1.0 / responses.len() as f64

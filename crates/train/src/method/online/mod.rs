@@ -1,0 +1,307 @@
+//! What the methods share that learn from the model's own responses. A round samples responses and scores
+//! them; then each step learns from one batch of them, for one or more passes.
+
+mod evaluation;
+mod health;
+mod piece;
+mod rollout;
+mod round;
+mod settings;
+
+use std::collections::VecDeque;
+
+use anyhow::{Result, ensure};
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_pcg::Pcg64;
+use rlhf_format::PromptRow;
+use rlhf_models::{Response, Stored, Task, Trunk};
+use rlhf_ops::{Gradients, Tape, Weights};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
+
+use self::health::Health;
+pub use self::piece::{Learned, Piece};
+pub use self::rollout::{Rollout, Token};
+use self::round::Round;
+pub use self::settings::OnlineSettings;
+use super::{Evaluation, Kept, Method, Outline, Step, Turn};
+use crate::data::Stream;
+use crate::job::Job;
+use crate::memory::Needs;
+use crate::reward::{Exchange, Placed, Sum, SumPlan};
+use crate::settings::Settings;
+
+const DEFAULT_NEW_TOKENS: usize = 512;
+
+/// Where the methods differ.
+pub trait Learner {
+    /// What it carries from round to round.
+    type Memory: Default + Serialize + DeserializeOwned;
+
+    fn task(settings: &Settings) -> Task;
+
+    fn check(_settings: &Settings) -> Result<()> {
+        Ok(())
+    }
+
+    fn needs_reference(settings: &Settings) -> bool;
+
+    /// Fills in what the policy and the reference say of the first `tokens`, which are the piece's.
+    fn measure(
+        job: &Job,
+        models: (&Weights, &Weights),
+        drawn: (&Piece, &[Response]),
+        tokens: &mut [Token],
+    ) -> Result<()>;
+
+    /// Fills in the advantages of a round's scored rollouts.
+    fn estimate(settings: &Settings, kl_coef: f64, memory: &mut Self::Memory, rollouts: &mut [Rollout]);
+
+    /// A rollout without one is not computed.
+    fn has_gradient(_rollout: &Rollout, _kl_coef: f64) -> bool {
+        true
+    }
+
+    /// Adds a piece's gradient into `gradients`, and gives its part of the batch's loss.
+    fn learn(
+        job: &Job,
+        tape: Tape,
+        piece: (&Piece, Batch),
+        learned: &mut Learned,
+        gradients: &mut Gradients,
+    ) -> Result<f64>;
+}
+
+/// What a piece's loss needs to know of its whole batch.
+#[derive(Clone, Copy)]
+pub struct Batch {
+    /// With those that are masked.
+    pub responses: usize,
+    pub learned_tokens: usize,
+    pub kl_coef: f64,
+}
+
+pub struct Online<L: Learner> {
+    /// Opened by the first round, wherever a resumed run stands.
+    prompts: Option<Stream>,
+    held_out: Vec<PromptRow>,
+    reference: Option<Weights>,
+    reward: Sum,
+    state: State<L::Memory>,
+}
+
+/// All that changes from step to step, the weights aside.
+#[derive(Default, Serialize, Deserialize)]
+struct State<Memory> {
+    kl_coef: f64,
+    memory: Memory,
+    health: Health,
+    round: Round,
+}
+
+impl<L: Learner> Online<L> {
+    fn begin_round(&mut self, Turn { job, weights, logs, .. }: Turn) -> Result<()> {
+        let (settings, state) = (&job.settings.online, &mut self.state);
+        let (number, prompts) = (state.round.number + 1, settings.rollouts / settings.group_size);
+        let rows =
+            self.prompts.get_or_insert_with(|| job.data.stream((number - 1) * prompts)).take(prompts)?;
+        let measured_from = self.reference.as_ref().filter(|_| L::needs_reference(&job.settings));
+        let mut rollouts =
+            job.budget.fit(|_| rollout::collect::<L>(job, (weights, measured_from), &rows, number))?;
+        let drawn = rollouts.iter().map(|rollout| (&rollout.response_ids[..], rollout.finished));
+        let exchanges = Exchange::all(job, (&rows, settings.group_size), drawn)?;
+        let scores = self.reward.score(job, self.reference.as_ref().unwrap_or(weights), &exchanges)?;
+        rollouts.iter_mut().zip(&scores.values).for_each(|(rollout, &score)| rollout.score = score);
+        for &Placed { response, token, amount } in &scores.placed {
+            rollouts[response].placed.push((token, amount));
+        }
+        L::estimate(&job.settings, state.kl_coef, &mut state.memory, &mut rollouts);
+        if settings.save_rollouts {
+            logs.add_rollouts(rollouts.iter().map(Rollout::line))?;
+        }
+
+        // A group stays together, so that its prompt is computed once.
+        let mut groups: Vec<usize> = (0..prompts).collect();
+        let mut random = Pcg64::seed_from_u64(job.seed("batches", number));
+        let mut batches = VecDeque::new();
+        for _ in 0..settings.ppo_epochs {
+            if !job.settings.run.no_shuffle {
+                groups.shuffle(&mut random);
+            }
+            let order = Vec::from_iter(
+                groups.iter().flat_map(|group| (group * settings.group_size..).take(settings.group_size)),
+            );
+            batches.extend(order.chunks(job.settings.optimizer.batch_size).map(Vec::from));
+        }
+        let reward_figures = scores
+            .figures
+            .iter()
+            .map(|&(name, value)| (name.into(), value.is_finite().then_some(value)))
+            .collect();
+        let round = Round {
+            number,
+            rollouts,
+            batches,
+            reward_figures,
+            has_kl: measured_from.is_some(),
+            cut_inputs: scores.cut_inputs.len(),
+            ..Round::default()
+        };
+        let warnings =
+            state.health.check(job, &exchanges, &scores.values, (round.kl(), round.response_length()));
+        state.round = Round { warnings, ..round };
+        Ok(())
+    }
+
+    /// Adapts the KL coefficient for the next round, and lets go of this one's responses.
+    fn end_round(&mut self, settings: &OnlineSettings) {
+        let State { kl_coef, round, .. } = &mut self.state;
+        if settings.kl_target > 0.0 {
+            let excess = (round.kl() / settings.kl_target - 1.0).clamp(-0.2, 0.2);
+            *kl_coef *= 1.0 + excess * settings.rollouts as f64 / settings.kl_horizon as f64;
+        }
+        *round = Round { number: round.number, ..Round::default() };
+    }
+}
+
+impl<L: Learner> Method for Online<L> {
+    /// Places in the round's rollouts.
+    type Batch = Vec<usize>;
+    type Plan = SumPlan;
+
+    fn task(settings: &Settings) -> Task {
+        L::task(settings)
+    }
+
+    fn plan(job: &mut Job) -> Result<(Outline, SumPlan)> {
+        job.settings.online.check()?;
+        L::check(&job.settings)?;
+        let reward = SumPlan::new(job)?;
+        let has_reference = L::needs_reference(&job.settings) || reward.reads_reference();
+        let Settings { run, optimizer, online, .. } = &mut job.settings;
+        optimizer.batch_size = optimizer.batch_size.min(online.rollouts);
+        let (shape, (place, longest)) = (job.model.shape(), &job.longest_row);
+        let room = job.model.room_after(*longest);
+        let new_tokens = *online.new_tokens.get_or_insert(room.clamp(1, DEFAULT_NEW_TOKENS));
+        ensure!(
+            new_tokens <= room,
+            "{place} has {longest} tokens, and with {new_tokens} new ones would not fit the model's context of {}; \
+             lower --new-tokens, or prepare the data with a smaller --max-length",
+            shape.context
+        );
+
+        let per_round = online.ppo_epochs * online.rollouts.div_ceil(optimizer.batch_size);
+        if let Some(rounds) = online.eval_every_rounds.take() {
+            run.eval_every = rounds.saturating_mul(per_round);
+        }
+        let by_epochs = run.epochs.map(|epochs| {
+            epochs.saturating_mul(job.data.rows()).div_ceil(online.rollouts / online.group_size)
+        });
+        let by_rounds =
+            by_epochs.into_iter().chain(online.rounds).map(|rounds| rounds.saturating_mul(per_round));
+        let steps = by_rounds.chain(run.steps).min().unwrap_or(per_round);
+        let (row_tokens, group) = (longest + new_tokens, online.group_size);
+        let (groups_in_batch, generated) =
+            (optimizer.batch_size.div_ceil(group), online.rollouts / group * (longest + group * new_tokens));
+        let states_bytes = 2 * online.rollouts * row_tokens * shape.width * size_of::<f32>();
+        let outline = Outline {
+            steps,
+            length_detail: format!(
+                " in {} rounds of {} responses",
+                steps.div_ceil(per_round),
+                online.rollouts
+            ),
+            reward: Some(reward.description()),
+            reads_reference: reward.reads_reference(),
+            needs: Needs {
+                row_tokens,
+                batch: job.data.largest_batch(groups_in_batch, group * new_tokens)?,
+                has_reference,
+                other_bytes: reward.bytes() + states_bytes,
+                passing_bytes: job.cache_bytes(generated),
+            },
+        };
+        Ok((outline, reward))
+    }
+
+    fn start(job: &Job, reward: SumPlan, weights: &Weights) -> Result<Self> {
+        let has_reference = L::needs_reference(&job.settings) || reward.reads_reference();
+        Ok(Self {
+            prompts: None,
+            held_out: job.data.held_out_rows()?,
+            reference: has_reference.then(|| weights.snapshot()).transpose()?,
+            reward: reward.start(job.device)?,
+            state: State { kl_coef: job.settings.online.kl_coef, ..State::default() },
+        })
+    }
+
+    fn other_models(&self) -> Result<Vec<String>> {
+        self.reward.fingerprints()
+    }
+
+    fn state(&self) -> Result<Kept> {
+        let trunks = self
+            .state
+            .round
+            .rollouts
+            .iter()
+            .enumerate()
+            .filter_map(|(place, rollout)| Some((place, rollout.trunk.as_ref()?)));
+        Ok((
+            to_raw_value(&self.state)?,
+            trunks.flat_map(|(place, trunk)| trunk.named(&format!("trunk:{place}"))).collect(),
+        ))
+    }
+
+    fn restore(&mut self, job: &Job, state: &RawValue, arrays: &Stored) -> Result<()> {
+        self.state = serde_json::from_str(state.get())?;
+        for (place, rollout) in self.state.round.rollouts.iter_mut().enumerate() {
+            rollout.trunk = Trunk::read(arrays, &format!("trunk:{place}"), job.device)?;
+        }
+        Ok(())
+    }
+
+    fn next_batch(&mut self, turn: Turn) -> Result<Self::Batch> {
+        if self.state.round.batches.is_empty() {
+            self.begin_round(turn)?;
+        }
+        Ok(self.state.round.batches[0].clone())
+    }
+
+    fn learn(&mut self, turn: Turn, places: &Self::Batch, gradients: &mut Gradients) -> Result<Step> {
+        let State { kl_coef, round, .. } = &mut self.state;
+        let (job, all) = (turn.job, places.iter().map(|&place| &round.rollouts[place]));
+        let mut rollouts: Vec<_> = all.filter(|rollout| rollout.is_learned).collect();
+        let learned_tokens = rollouts.iter().map(|rollout| rollout.tokens.len()).sum();
+        let batch = Batch { responses: places.len(), learned_tokens, kl_coef: *kl_coef };
+        rollouts.retain(|rollout| L::has_gradient(rollout, batch.kl_coef));
+        let mut learned = Learned::default();
+        for piece in Piece::all(job, &rollouts) {
+            let piece = piece?;
+            let loss = L::learn(job, job.tape(turn.weights), (&piece, batch), &mut learned, gradients)?;
+            (learned.loss, learned.tokens) =
+                (learned.loss + loss, learned.tokens + piece.answers.forest.len());
+        }
+        round.learned_tokens += learned_tokens;
+        round.clipped_tokens += learned.clipped;
+        let max_ratio = job.settings.online.max_ratio;
+        let is_declined = max_ratio > 0.0 && learned.ratios.0 > max_ratio * learned.ratios.1 as f64;
+        round.declined_batches += usize::from(is_declined);
+        round.batches.pop_front();
+        let (headline, warnings, has_ended) =
+            (round.headline(), std::mem::take(&mut round.warnings), round.batches.is_empty());
+        let round = (has_ended || turn.is_last).then(|| round.figures(*kl_coef));
+        if has_ended {
+            self.end_round(&turn.job.settings.online);
+        }
+        let is_declined = is_declined || learned_tokens == 0;
+        Ok(Step { loss: learned.loss, tokens: learned.tokens, is_declined, headline, round, warnings })
+    }
+
+    fn evaluate(&mut self, job: &Job, weights: &Weights) -> Result<Evaluation> {
+        let reference = self.reference.as_ref().unwrap_or(weights);
+        evaluation::evaluate(job, (weights, reference), &mut self.reward, &self.held_out)
+    }
+}

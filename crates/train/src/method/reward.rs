@@ -1,0 +1,108 @@
+//! A Bradley-Terry reward model: `loss = -log σ(the chosen answer's score - the rejected one's)`.
+
+use anyhow::Result;
+use candle_core::Tensor;
+use rlhf_format::PreferenceRow;
+use rlhf_models::Task;
+use rlhf_ops::{Gradients, Weights};
+use serde_json::{Map, Value};
+
+use super::offline::Objective;
+use super::{Evaluation, Sample, Step};
+use crate::batch::{backpropagate, log_sigmoid, mean, pieces};
+use crate::job::Job;
+use crate::memory::Needs;
+use crate::reading::{self, Text};
+
+/// The key of a saved config that says whether the texts went through the chat template.
+pub const READS_CHATS: &str = "reward_reads_chats";
+
+pub struct RewardModel;
+
+/// Each row's chosen text, then its rejected one.
+fn texts(rows: &[PreferenceRow]) -> Vec<Text> {
+    let both = |(group, row): (usize, &PreferenceRow)| {
+        [&row.chosen_ids, &row.rejected_ids]
+            .map(|answer| Text::read_at_end(group, [&row.prompt_ids[..], answer].concat()))
+    };
+    rows.iter().enumerate().flat_map(both).collect()
+}
+
+fn margins(scores: &Tensor) -> candle_core::Result<Tensor> {
+    let pairs = scores.reshape(((), 2))?;
+    pairs.narrow(1, 0, 1)? - pairs.narrow(1, 1, 1)?
+}
+
+impl Objective for RewardModel {
+    type Row = PreferenceRow;
+    const TASK: Task = Task::Score;
+
+    fn plan(_: &mut Job, needs: Needs) -> Result<Needs> {
+        Ok(Needs { row_tokens: 2 * needs.row_tokens, ..needs })
+    }
+
+    fn start(_: &Job, _: &Weights) -> Result<Self> {
+        Ok(Self)
+    }
+
+    fn learn(
+        &self,
+        job: &Job,
+        weights: &Weights,
+        rows: &[PreferenceRow],
+        gradients: &mut Gradients,
+    ) -> Result<Step> {
+        let prompts = if reading::shares_prefixes(&job.model) { 1 } else { 2 };
+        let tokens = |row: &PreferenceRow| {
+            prompts * row.prompt_ids.len() + row.chosen_ids.len() + row.rejected_ids.len()
+        };
+        let mut step = Step::default();
+        for piece in pieces(rows, job.budget.tokens(), tokens) {
+            let mut tape = job.tape(weights);
+            let (scores, tokens) = reading::outputs(&job.model, &mut tape, &texts(piece))?;
+            step.tokens += tokens;
+            step.loss += backpropagate(tape, [&scores], gradients, |[scores]| {
+                log_sigmoid(&margins(scores)?)?.sum_all()? / -(rows.len() as f64)
+            })?;
+        }
+        Ok(step)
+    }
+
+    fn evaluate(&mut self, job: &Job, weights: &Weights, rows: &[PreferenceRow]) -> Result<Evaluation> {
+        let scores = reading::all_outputs(job, (&job.model, weights), &texts(rows))?;
+        let margins = margins(&scores)?;
+        let [scores, losses, margins] =
+            [scores, log_sigmoid(&margins)?.neg()?, margins].map(|all| all.flatten_all()?.to_vec1::<f64>());
+        let (scores, losses, margins) = (scores?, losses?, margins?);
+        let sample = |(row, &score): (&PreferenceRow, &f64)| {
+            Ok(Sample {
+                prompt: Some(job.tokenizer.decode(&row.prompt_ids)?),
+                completion: job.tokenizer.decode(&row.chosen_ids)?,
+                reward: Some(score),
+                ..Sample::default()
+            })
+        };
+        let samples = rows.iter().zip(scores.iter().step_by(2)).map(sample).collect::<Result<_>>()?;
+        Ok(Evaluation::new(job, samples, |_, own| {
+            let margins = || margins[own.clone()].iter().copied();
+            vec![
+                ("loss", mean(losses[own.clone()].iter().copied())),
+                ("accuracy", mean(margins().map(|margin| margin > 0.0))),
+                ("margin", mean(margins())),
+            ]
+        }))
+    }
+
+    fn extra_config(job: &Job) -> Map<String, Value> {
+        let reads_chats = job.data.file.manifest().map(|manifest| manifest.chat_template.is_some());
+        let mut config =
+            Map::from_iter(reads_chats.map(|reads_chats| (READS_CHATS.into(), reads_chats.into())));
+        if job.model.start_token().is_none() {
+            // `transformers` scores the last token that is not this one, so it must never end a text.
+            let special = job.tokenizer.special();
+            let pad = special.pad.filter(|pad| special.eos != Some(*pad) && !job.stops.contains(pad));
+            config.insert("pad_token_id".into(), pad.into());
+        }
+        config
+    }
+}
