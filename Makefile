@@ -65,3 +65,4 @@ fixtures: build
 	$(PEERS)/trl/bin/python fixtures/make_checkpoints.py
 	$(PEERS)/trl/bin/python fixtures/make_prompts.py
 	$(PEERS)/trl/bin/python fixtures/make_runs.py $(BIN)/rlhf-train
+	$(PEERS)/trl/bin/python fixtures/make_methods.py $(BIN)/rlhf-train

@@ -48,6 +48,9 @@ def prm(model: Model, _: Any, row: Row) -> Term:
 
 
 def sft(model: Model, _: Any, row: Row) -> Term:
+    if model.config.is_encoder_decoder:
+        start = row["labels"].count(-100)
+        return -log_prob(model, row["input_ids"][:start], row["labels"][start:]), len(row["labels"]) - start
     return token_loss(model(torch.tensor([row["input_ids"]])).logits[0, :-1], row["labels"][1:])
 
 

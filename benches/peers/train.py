@@ -1,6 +1,6 @@
 """Times TRL on a prepared file, in file order, at its fastest settings that keep the result.
 
-Run `dpo` with the `trl` environment and `prm` with `trl-prm`. The first step is warm-up.
+Run `prm` with the `trl-prm` environment and the others with `trl`. The first step is warm-up.
 """
 
 import argparse
@@ -10,9 +10,12 @@ import tempfile
 import time
 from typing import Any
 
-import datasets
 import torch
+import trainers
 import transformers
+from rows import read_rows
+
+REWARD = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 class Clock(transformers.TrainerCallback):
@@ -25,51 +28,44 @@ class Clock(transformers.TrainerCallback):
         self.ticks.append(time.perf_counter())
 
 
-def dpo(name: str, rows: datasets.Dataset, tok: Any, common: dict[str, Any]) -> transformers.Trainer:
-    import trl
+def for_grpo(rows: list[dict[str, Any]], settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Adds the classifier as the reward, and gives the prompts as text. Every response has the full length."""
+    tok = transformers.AutoTokenizer.from_pretrained(settings["model"])
+    judge = transformers.pipeline("text-classification", REWARD, top_k=None, batch_size=settings["batch-size"])
 
-    class Prepared(trl.DPOTrainer):
-        def _prepare_dataset(self, dataset: datasets.Dataset, *args: Any, **kwargs: Any) -> datasets.Dataset:
-            return dataset
+    def positive(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+        judged = judge([prompt + completion for prompt, completion in zip(prompts, completions)])
+        return [next(label["score"] for label in labels if label["label"] == "POSITIVE") for labels in judged]
 
-    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for _ in range(2))
-    config = trl.DPOConfig(beta=0.1, max_length=None, **common)
-    return Prepared(policy, reference, args=config, train_dataset=rows, processing_class=tok)
-
-
-def prm(name: str, rows: datasets.Dataset, tok: Any, common: dict[str, Any]) -> transformers.Trainer:
-    from trl.experimental.prm import PRMConfig, PRMTrainer
-
-    model = transformers.AutoModelForTokenClassification.from_pretrained(name, num_labels=2, dtype=torch.float32)
-    return PRMTrainer(model, args=PRMConfig(**common), train_dataset=rows, processing_class=tok)
+    settings |= {"reward": positive, "generation": {"min_new_tokens": settings["new-tokens"]}}
+    return [{"prompt": tok.decode(row["prompt_ids"])} for row in rows]
 
 
 def main() -> None:
-    methods = {"dpo": dpo, "prm": prm}
     cli = argparse.ArgumentParser(description=__doc__)
-    cli.add_argument("method", choices=methods)
+    cli.add_argument("method", choices=trainers.METHODS)
     cli.add_argument("--data", required=True)
     cli.add_argument("--model", required=True)
     cli.add_argument("--batch-size", type=int, default=16)
     cli.add_argument("--steps", type=int, default=6)
+    cli.add_argument("--lr", type=float, default=1e-5)
+    cli.add_argument("--lora-rank", type=int)
+    cli.add_argument("--group-size", type=int, default=8)
+    cli.add_argument("--new-tokens", type=int, default=32)
+    cli.add_argument("--kl-coef", type=float, default=0.04)
     cli.add_argument("--bf16", action="store_true", help="mixed precision on a CPU; a GPU always uses it")
-    args = cli.parse_args()
-    tok = transformers.AutoTokenizer.from_pretrained(args.model)
-    tok.pad_token = tok.pad_token or tok.eos_token
-    gpu = torch.cuda.is_available()
+    settings = {name.replace("_", "-"): value for name, value in vars(cli.parse_args()).items()}
+    settings["bf16"] |= torch.cuda.is_available()
+    model = trainers.load(settings["method"], settings["model"])
+    if rank := settings["lora-rank"]:
+        import peft
+
+        lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, lora)
+    rows = read_rows(settings["data"], settings["steps"] * settings["batch-size"])
+    rows = for_grpo(rows, settings) if settings["method"] == "grpo" else rows
     with tempfile.TemporaryDirectory() as scratch:
-        rows = datasets.Dataset.from_parquet(args.data, cache_dir=scratch)
-        wanted = ("prompt_ids", "chosen_ids", "rejected_ids", "input_ids", "labels")
-        rows = rows.select_columns([c for c in rows.column_names if c in wanted])
-        common = dict(
-            output_dir=scratch, per_device_train_batch_size=args.batch_size, max_steps=args.steps,
-            learning_rate=1e-5, lr_scheduler_type="constant", optim="adamw_torch_fused",
-            activation_checkpointing=False, bf16=gpu or args.bf16, use_cpu=not gpu,
-            train_sampling_strategy="sequential", logging_steps=1, save_strategy="no", report_to="none",
-            disable_tqdm=True,
-        )  # fmt: skip
-        trainer, clock = methods[args.method](args.model, rows, tok, common), Clock()
-        trainer.remove_callback(transformers.PrinterCallback)
+        trainer, clock = trainers.build(model, rows, settings, scratch), Clock()
         trainer.add_callback(clock)
         trainer.train()
     print(json.dumps({

@@ -20,7 +20,8 @@ static ALLOCATOR: rlhf_ops::Allocator = rlhf_ops::Allocator;
 /// Times rlhf-data and rlhf-train beside their Python peers. Run it on an idle machine.
 #[derive(Parser)]
 struct Options {
-    /// Run only these cases: imdb, sql, stepwise, sft, sft-tools, preference, prompts, inspect, dpo, prm, ppo, ppo-top-2, ppo-t5, dpo-smollm2
+    /// Run only these cases: imdb, sql, stepwise, sft, sft-tools, preference, prompts, inspect, dpo, prm, ppo, ppo-top-2, ppo-t5, dpo-smollm2,
+    /// sft-smollm2, reward, grpo, dpo-lora
     cases: Vec<String>,
     /// Time only our programs
     #[arg(long)]

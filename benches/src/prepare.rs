@@ -28,6 +28,12 @@ pub const SQL: Case =
 pub const STEPWISE: Case =
     Case { name: "stepwise", command: "stepwise", file: "stepwise/processbench-steps.jsonl.gz", copies: 20 };
 pub const CASES: [Case; 3] = [IMDB, SQL, STEPWISE];
+/// These three are only prepared for training.
+pub const DIALOGUES: Case =
+    Case { name: "dialogues", command: "sft", file: "preference/hh-rlhf.jsonl.gz", copies: 1 };
+pub const PAIRS: Case = Case { name: "pairs", command: "preference", ..DIALOGUES };
+pub const GSM8K: Case =
+    Case { name: "gsm8k", command: "prepare gsm8k", file: "gsm8k/train.jsonl.gz", copies: 1 };
 
 impl Case {
     pub fn run(&self, bench: &Bench) -> Result<()> {

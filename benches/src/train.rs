@@ -7,13 +7,14 @@ use rlhf_ops::Device;
 use rlhf_ops::flops::matrix_rate;
 use serde_json::Value;
 
-use crate::prepare::{self, IMDB, SQL, STEPWISE};
+use crate::prepare::{self, DIALOGUES, GSM8K, IMDB, PAIRS, SQL, STEPWISE};
 use crate::process::{Bench, Cost, MODEL, Peer};
 use crate::report::{self, verdict};
 
 pub struct Case {
-    /// Starts with the method's.
     pub name: &'static str,
+    /// As the peers take it. Empty for those that have only one.
+    method: &'static str,
     model: &'static str,
     data: (prepare::Case, &'static str),
     /// What we and the peers both take.
@@ -32,12 +33,17 @@ const fn tuned(target: f64) -> Peer {
     Peer { title: "tuned PyTorch", environment: "trl", script: "train_fast.py", target }
 }
 
+const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M";
 const PPO: &str = "--preset none --reward classifier --ignore-eos --kl-coef 0.05 \
     --reward-model distilbert/distilbert-base-uncased-finetuned-sst-2-english";
 
-pub const CASES: [Case; 6] = [
+const GRPO: &str = "--rollouts 32 --reward classifier --ignore-eos \
+    --reward-model distilbert/distilbert-base-uncased-finetuned-sst-2-english";
+
+pub const CASES: [Case; 10] = [
     Case {
         name: "dpo",
+        method: "dpo",
         model: MODEL,
         data: (SQL, ""),
         flags: "--batch-size 16 --steps 4",
@@ -47,6 +53,7 @@ pub const CASES: [Case; 6] = [
     },
     Case {
         name: "prm",
+        method: "prm",
         model: MODEL,
         data: (STEPWISE, "--max-length 512"),
         flags: "--batch-size 8 --steps 4",
@@ -56,6 +63,7 @@ pub const CASES: [Case; 6] = [
     },
     Case {
         name: "ppo",
+        method: "",
         model: MODEL,
         data: (IMDB, ""),
         flags: "--rollouts 32 --batch-size 16 --new-tokens 32 --rounds 2",
@@ -65,6 +73,7 @@ pub const CASES: [Case; 6] = [
     },
     Case {
         name: "ppo-top-2",
+        method: "",
         model: MODEL,
         data: (IMDB, ""),
         flags: "--rollouts 32 --batch-size 16 --new-tokens 32 --rounds 2 --unfrozen-layers 2",
@@ -74,6 +83,7 @@ pub const CASES: [Case; 6] = [
     },
     Case {
         name: "ppo-t5",
+        method: "",
         model: "google-t5/t5-small",
         data: (IMDB, ""),
         flags: "--rollouts 32 --batch-size 16 --new-tokens 32 --rounds 2",
@@ -83,12 +93,53 @@ pub const CASES: [Case; 6] = [
     },
     Case {
         name: "dpo-smollm2",
-        model: "HuggingFaceTB/SmolLM2-135M",
+        method: "dpo",
+        model: SMOLLM2,
         data: (SQL, ""),
         flags: "--batch-size 16 --steps 4",
         unit: "step",
         our_flags: "",
         peers: &[tuned(3.0)],
+    },
+    Case {
+        name: "sft-smollm2",
+        method: "sft",
+        model: SMOLLM2,
+        data: (DIALOGUES, "--max-length 384"),
+        flags: "--batch-size 8 --steps 4",
+        unit: "step",
+        our_flags: "",
+        peers: &[trl("trl", "train.py", 2.5)],
+    },
+    Case {
+        name: "reward",
+        method: "reward",
+        model: SMOLLM2,
+        data: (PAIRS, "--max-length 384"),
+        flags: "--batch-size 8 --steps 4",
+        unit: "step",
+        our_flags: "--method reward",
+        peers: &[trl("trl", "train.py", 4.0)],
+    },
+    Case {
+        name: "grpo",
+        method: "grpo",
+        model: SMOLLM2,
+        data: (GSM8K, ""),
+        flags: "--batch-size 32 --group-size 8 --new-tokens 32 --kl-coef 0.04 --steps 3",
+        unit: "step",
+        our_flags: GRPO,
+        peers: &[trl("trl", "train.py", 4.0)],
+    },
+    Case {
+        name: "dpo-lora",
+        method: "dpo",
+        model: SMOLLM2,
+        data: (SQL, ""),
+        flags: "--batch-size 16 --lora-rank 16 --steps 4",
+        unit: "step",
+        our_flags: "",
+        peers: &[trl("trl", "train.py", 4.0)],
     },
 ];
 
@@ -114,8 +165,7 @@ impl Case {
         );
         let mut least_mb = f64::INFINITY;
         for peer in self.peers {
-            let method = if self.unit == "step" { &self.name[..3] } else { "" };
-            let Some((cost, printed)) = bench.peer(peer, &format!("{method} {flags}"))? else {
+            let Some((cost, printed)) = bench.peer(peer, &format!("{} {flags}", self.method))? else {
                 return Ok(());
             };
             let seconds = printed["step_s"]

@@ -27,6 +27,7 @@ class Rollout:
     score: float
     finished: bool
     figures: dict[str, float]
+    rewarded_token: int
     log_probs: Any = None
     entropies: Any = None
     values: Any = None
@@ -68,7 +69,7 @@ class Replay:
     def measure(self, row: dict[str, Any], response: list[int]) -> Rollout:
         score, figures = self.rewards.score(row, response)
         finished = response[-1] == self.rewards.tokenizer.eos_token_id and not self.config["ignore-eos"]
-        rollout = Rollout(row["prompt_ids"], response, score, finished, figures)
+        rollout = Rollout(row["prompt_ids"], response, score, finished, figures, self.rewards.rewarded_token(response))
 
         ours, rollout.values = self.run(self.policy, rollout)
         theirs, _ = self.run(self.reference, rollout)
@@ -98,7 +99,7 @@ class Replay:
             scores = scores.clamp(-config["score-clip"], config["score-clip"])
         for rollout, score in zip(rollouts, scores):
             rewards = -self.kl_coef * rollout.kl
-            rewards[-1] += score
+            rewards[rollout.rewarded_token] += score
             errors = rewards + config["gamma"] * torch.cat([rollout.values[1:], torch.zeros(1)]) - rollout.values
             decay = (config["gamma"] * config["lambda"]) ** torch.arange(len(errors))
             rollout.advantages = torch.stack([errors[at:] @ decay[: len(errors) - at] for at in range(len(errors))])

@@ -1,5 +1,6 @@
 """The rewards of a run's config, computed with transformers for one response at a time."""
 
+import math
 import re
 from typing import Any
 
@@ -77,14 +78,65 @@ class Judge:
         return torch.stack(both).softmax(0)[0].item(), figures
 
 
+class RewardModel:
+    def __init__(self, part: dict[str, Any]) -> None:
+        self.part, name = part, part["reward-model"]
+        self.model = hf.AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32).eval()
+        self.tokenizer = hf.AutoTokenizer.from_pretrained(name)
+
+    def score(self, fields: dict[str, str]) -> tuple[float, dict[str, float]]:
+        tokenizer, prompt, response = self.tokenizer, fields["prompt"], fields["response"]
+        if tokenizer.chat_template:
+            messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response.removeprefix(" ")}]
+            ids = apply_on_the_fixed_day(tokenizer, messages)["input_ids"]
+        else:
+            ids = [*tokenizer.encode(prompt), *tokenizer.encode(response, add_special_tokens=False), tokenizer.eos_token_id]
+        return self.model(torch.tensor([ids])).logits.item(), {}
+
+
+class Steps:
+    """`place` is where in the last response its value was earned, in characters."""
+
+    def __init__(self, part: dict[str, Any]) -> None:
+        self.part, name, self.place = part, part["reward-model"], None
+        self.model = hf.AutoModelForTokenClassification.from_pretrained(name, dtype=torch.float32).eval()
+        self.tokenizer = hf.AutoTokenizer.from_pretrained(name)
+
+    def score(self, fields: dict[str, str]) -> tuple[float, dict[str, float]]:
+        def encode(text: str) -> list[int]:
+            return self.tokenizer.encode(text, add_special_tokens=False)
+
+        delimiter, bos = re.escape(self.part["step-delimiter"]), self.tokenizer.bos_token_id
+        ids, steps = [bos][: bos is not None] + encode(fields["prompt"]), []
+        for step in re.finditer(f"(.*?)(?:({delimiter})|\\Z)", fields["response"], re.DOTALL):
+            if step[1].strip():
+                ids += encode(step[1]) + encode(self.model.config.step_separator)
+                chance = self.model(torch.tensor([ids])).logits[0, -1].softmax(-1)[1].item()
+                steps.append((chance, step.end() if step[2] else None))
+        lowest, place = min(steps, key=lambda step: step[0], default=(0.0, None))
+        if self.part["step-aggregation"] == "product" and steps:
+            lowest, place = math.prod(chance for chance, _ in steps), None
+        self.place = place
+        return lowest, {"steps": len(steps)}
+
+
 class Rewards:
     def __init__(self, config: dict[str, Any], has_control: bool) -> None:
         self.tokenizer, self.has_control = hf.AutoTokenizer.from_pretrained(config["model"]), has_control
         self.is_encoder_decoder = hf.AutoConfig.from_pretrained(config["model"]).is_encoder_decoder
+        kinds = {"classifier": Classifier, "model": RewardModel, "prm": Steps}
         self.parts = [
-            Classifier(part) if part["reward"] == "classifier" else Judge(part, config["model"])
+            kinds[part["reward"]](part) if part["reward"] in kinds else Judge(part, config["model"])
             for part in config.get("rewards", [config])
         ]
+
+    def rewarded_token(self, response_ids: list[int]) -> int:
+        """Of the response that was scored last, by a run's only reward."""
+        place = getattr(self.parts[0], "place", None)
+        if place is None:
+            return -1
+        start = self.decode(response_ids)[:place]
+        return next(at for at in range(len(response_ids)) if self.decode(response_ids[: at + 1]).startswith(start))
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True)

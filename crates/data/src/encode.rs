@@ -95,13 +95,9 @@ impl Encoder {
         };
         let is_stand_in = template.is_none();
         let chat = (!options.no_chat_template).then(|| {
-            let mut template = template.map_or_else(|| ChatTemplate::plain(tokenizer), Ok)?;
-            for (name, value) in options.chat_template_kwargs.iter().flatten() {
-                template = template.with(name, value);
-            }
-            if let Some(date) = &options.date {
-                template = template.on(date.parse()?);
-            }
+            let template = template
+                .map_or_else(|| ChatTemplate::plain(tokenizer), Ok)?
+                .configured(&serde_json::to_value(options)?)?;
             Chat::new(template, tokenizer).context("choose another with --chat-template FILE")
         });
         let (chat, system) = (chat.transpose()?, options.system.clone());

@@ -13,5 +13,5 @@ mod model;
 mod remote;
 
 pub use dataset::Dataset;
-pub use model::{MERGED_CONFIG, Repo};
+pub use model::{ADAPTER_CONFIG, MERGED_CONFIG, Repo};
 pub use remote::Unreachable;

@@ -9,6 +9,7 @@ use crate::cache::Cache;
 use crate::remote::{self, Unreachable};
 
 const MAIN: &str = "main";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// What a saved adapter has in place of config.json, which would make `transformers` look for whole weights.
 pub const MERGED_CONFIG: &str = "merged_config.json";
 
@@ -31,6 +32,10 @@ impl Repo {
         let path = Path::new(name);
         if path.is_dir() {
             let folder = path.canonicalize().with_context(|| format!("cannot open the folder {name}"))?;
+            ensure!(
+                !folder.join(ADAPTER_CONFIG).exists() || folder.join(MERGED_CONFIG).exists(),
+                "{name} is an adapter that another program saved; merge it into its model with PEFT's merge_and_unload"
+            );
             return Ok(Self { name: folder.to_string_lossy().into_owned(), place: Place::Folder(folder) });
         }
         ensure!(!path.exists(), "the model {name} is a file; name the folder that holds it");
@@ -46,8 +51,9 @@ impl Repo {
         &self.name
     }
 
-    pub fn is_folder(&self) -> bool {
-        matches!(self.place, Place::Folder(_))
+    /// Whether it is an adapter that a run saved.
+    pub fn is_adapter(&self) -> bool {
+        matches!(&self.place, Place::Folder(folder) if folder.join(MERGED_CONFIG).is_file())
     }
 
     /// The path of a file that must be there, downloaded if need be.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rlhf_hub::Repo;
 use rlhf_ops::vocabulary::Vocabulary;
 use rlhf_ops::{Array, Cache, Device, Forest, Layout, Precision, Tape, Value, Weights};
@@ -26,6 +26,8 @@ pub struct Model {
     pub(crate) plan: Plan,
     /// What it was loaded from, where a device holds its frozen weights only rounded.
     pub(crate) origin: OnceLock<Source>,
+    /// The sum of a hash of each weight that has an adapter, as it was loaded.
+    pub(crate) base_hash: OnceLock<u128>,
     /// How many of the body's layers the frozen trunk has. `None` when there is no trunk to reuse.
     trunk_layers: Option<usize>,
 }
@@ -89,12 +91,19 @@ impl Model {
                 serde_json::from_slice(&fs::read(repo.file("config.json")?)?).context("config.json")?;
             let mut plan = Plan::new(trained, lora);
             let parts = family::declare(&config, task, &mut plan)?;
-            plan.lora.iter().try_for_each(|lora| lora.check_targets(&plan.adaptable))?;
             let trunk_layers = match trained {
                 Trained::Top(top) => Some(parts.shape.layers - top),
                 Trained::All | Trained::Nothing => None,
             };
-            anyhow::Ok(Self { config, task, parts, plan, origin: OnceLock::new(), trunk_layers })
+            anyhow::Ok(Self {
+                config,
+                task,
+                parts,
+                plan,
+                origin: OnceLock::new(),
+                base_hash: OnceLock::new(),
+                trunk_layers,
+            })
         };
         describe().with_context(|| format!("cannot use the model {}", repo.name()))
     }
@@ -107,8 +116,36 @@ impl Model {
         &self.plan.layout
     }
 
+    /// Fails if it is to have adapters, and they cannot be as asked.
+    pub fn check_adapters(&self, repo: &Repo) -> Result<()> {
+        let Some(lora) = &self.plan.lora else { return Ok(()) };
+        // PEFT would load the new adapter without the one under it.
+        ensure!(
+            !repo.is_adapter(),
+            "{} is an adapter; train new ones on the merged model, RUN/model",
+            repo.name()
+        );
+        lora.check_targets(&self.plan.adaptable)
+    }
+
     pub fn has_adapters(&self) -> bool {
         self.plan.lora.is_some()
+    }
+
+    /// What its config says that it was last trained for.
+    pub fn saved_task(&self) -> Option<Task> {
+        match self.config["architectures"][0].as_str()? {
+            class if class.ends_with("ForSequenceClassification") => Some(Task::Score),
+            class if class.ends_with("ForTokenClassification") => Some(Task::Steps),
+            class
+                if ["ForCausalLM", "LMHeadModel", "ForConditionalGeneration"]
+                    .iter()
+                    .any(|end| class.ends_with(end)) =>
+            {
+                Some(Task::Language(None))
+            }
+            _ => None,
+        }
     }
 
     /// A key of its config.json.

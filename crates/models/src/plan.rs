@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use rlhf_ops::adapter::Adapter;
 use rlhf_ops::linear::{Linear, Stored};
 use rlhf_ops::norm::Norm;
-use rlhf_ops::{Layout, Param};
+use rlhf_ops::{Entry, Layout, Param};
 
 use crate::lora::{Adapted, Lora, tensor_names};
 
@@ -192,6 +192,12 @@ impl Plan {
             first_output += outputs;
         }
         linear
+    }
+
+    /// The adapter of a weight.
+    pub fn adapted(&self, entry: &Entry) -> Option<&Adapted> {
+        let layer = entry.name.strip_suffix(".weight")?;
+        self.adapted.iter().find(|adapted| adapted.layer == layer)
     }
 
     pub fn is_adapter(&self, param: Param) -> bool {

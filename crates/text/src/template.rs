@@ -28,6 +28,9 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
+    /// Those that [`Self::configured`] reads.
+    pub const OPTIONS: [&str; 2] = ["chat_template_kwargs", "date"];
+
     /// The model's own, from `chat_template.jinja` or else `tokenizer_config.json`, if it has one.
     pub fn load(repo: &Repo, tokenizer: &Tokenizer) -> Result<Option<Self>> {
         let load = |source| {
@@ -77,6 +80,15 @@ impl ChatTemplate {
     pub fn with(mut self, name: &str, value: impl Serialize) -> Self {
         self.environment.add_global(name.to_owned(), Value::from(Serde(value)));
         self
+    }
+
+    /// With the variables and the day that `rlhf-data` was given, as a manifest's `options` have them.
+    pub fn configured(mut self, options: &Json) -> Result<Self> {
+        for (name, value) in options[Self::OPTIONS[0]].as_object().into_iter().flatten() {
+            self = self.with(name, value);
+        }
+        let date = options[Self::OPTIONS[1]].as_str().map(str::parse).transpose()?;
+        Ok(self.on(date.unwrap_or(TODAY)))
     }
 
     /// Sets the day that the template sees as today.

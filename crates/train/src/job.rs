@@ -1,7 +1,7 @@
 //! What a run works with, checked to fit together before any weight is read.
 
 use anyhow::{Context, Result, ensure};
-use rlhf_format::{Kind, Manifest, PreparedFile, Survey};
+use rlhf_format::{Kind, Manifest, PreparedFile, Survey, UsageError};
 use rlhf_hub::Repo;
 use rlhf_models::{Model, Sampler, Task};
 use rlhf_ops::vocabulary::Filter;
@@ -47,6 +47,7 @@ impl Job {
             settings.optimizer.unfrozen_layers.into(),
             settings.lora.settle()?,
         )?;
+        model.check_adapters(&repo).map_err(|error| UsageError(error.to_string()))?;
         let others = model.end_tokens(&repo)?.into_iter().filter(|&token| Some(token) != end_of_turn);
         let stops = end_of_turn.into_iter().chain(others).collect();
         let data = Data::new(file, kind, &settings)?;
@@ -73,6 +74,17 @@ impl Job {
             }
         }
         Ok(Self { settings, device, hardware, budget, data, repo, model, tokenizer, stops, longest_row })
+    }
+
+    /// The weights of its model, or of another of the same architecture.
+    pub fn load(&self, repo: &Repo) -> Result<Weights> {
+        // A head that is tied to the embeddings would load, and write nonsense.
+        let fault = match self.model.saved_task().filter(|_| self.model.vocabulary(1.0).is_ok()) {
+            Some(Task::Score) => "a reward model, for --method reward or --reward model",
+            Some(Task::Steps) => "a process-reward model, for --method prm or --reward prm",
+            _ => return self.model.load(repo, self.device, self.seed("head", 0)),
+        };
+        anyhow::bail!(UsageError(format!("{} writes no text: it is {fault}", self.repo.name())))
     }
 
     /// The seed of one random stream. No stream depends on how much another has drawn.

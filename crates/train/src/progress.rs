@@ -69,9 +69,12 @@ impl Progress {
 
     /// Sets the first evaluation beside the last.
     pub fn sum_up(history: &History) {
-        for (before, after) in
-            history.samples.iter().filter(|(before, _)| before.prompt.is_some()).take(SAMPLES_SHOWN)
-        {
+        // With no answers generated there is nothing to show.
+        let is_shown = |(before, after): &&(Shown, Shown)| {
+            before.prompt.is_some()
+                && (before.reward.is_some() || !before.completion.is_empty() || !after.completion.is_empty())
+        };
+        for (before, after) in history.samples.iter().filter(is_shown).take(SAMPLES_SHOWN) {
             say("");
             say(&format!("prompt  {}", shortened(after.prompt.as_deref().unwrap_or_default())));
             say(&format!("before  {}", completion(before)));

@@ -48,7 +48,7 @@ impl<M: Method> Trainer<M> {
         checkpoint: Option<Checkpoint>,
     ) -> Result<Self> {
         let (layout, device) = (job.model.layout(), job.device);
-        let mut weights = job.model.load(&job.repo, device, job.seed("head", 0))?;
+        let mut weights = job.load(&job.repo)?;
         // The method takes its reference before the checkpoint's weights replace the starting ones.
         let mut method = M::start(&job, plan, &weights)?;
         let origin = Origin::of(&job, &weights, method.other_models()?)?;

@@ -119,3 +119,22 @@ fn a_config_a_split_and_a_revision_choose_the_files() {
     scratch.data("stepwise --input hf://datasets/a/b@v9").hub(&hub.url()).fails(1, &["no dataset a/b at v9"]);
     scratch.data("stepwise --input hf://datasets/a/b@..%2Fx").hub(&hub.url()).fails(1, &["not a branch"]);
 }
+
+#[test]
+fn gsm8k_reads_the_main_config_and_holds_out_its_test_split_with_final_numbers_as_targets() {
+    let (hub, scratch) = (hub_with_model(), Scratch::new());
+    let row = |question, answer| format!("{}\n", json!({ "question": question, "answer": answer }));
+    for (file, rows) in [
+        ("main/train.jsonl", row("How many?", "2 × 600 = 1,200\n#### 1,200") + &row("How cold?", "#### -3")),
+        ("main/test.jsonl", row("How far?", "#### 7\n")),
+        ("socratic/train.jsonl", row("Why?", "#### 1")),
+    ] {
+        hub.add_dataset_file("openai/gsm8k", "main", file, rows.into_bytes());
+    }
+    scratch.data("prepare gsm8k").hub(&hub.url()).ok();
+    let columns = |file| ["prompt", "target"].map(|name| scratch.table(file).texts(name));
+    assert_eq!(json!(columns("out.parquet")), json!([["How many?", "How cold?"], ["1200", "-3"]]));
+    assert_eq!(json!(columns("out.eval.parquet")), json!([["How far?"], ["7"]]));
+    scratch.write("in.jsonl", row("How many?", "It is 7."));
+    scratch.data("prepare gsm8k --input in.jsonl").hub(&hub.url()).fails(1, &["line 1", "#### NUMBER"]);
+}

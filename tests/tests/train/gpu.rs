@@ -56,6 +56,31 @@ fn every_method_matches_pytorch_in_f32() {
 
 #[test]
 #[cfg_attr(not(feature = "emulator"), ignore)]
+fn the_other_methods_and_adapters_match_trl_in_f32() {
+    crate::methods::assert_every_case(|scratch, line| {
+        emulated(scratch, ROOMY, &format!("{line} --dtype f32"))
+    });
+}
+
+/// The frozen weights are on the GPU only in bf16, so they are read again to be merged.
+#[test]
+#[cfg_attr(not(feature = "emulator"), ignore)]
+fn adapters_in_bf16_learn_as_in_f32_and_merge_into_weights_with_all_their_digits() {
+    let scratch = scratch();
+    let line = |run| format!("{} --lora-rank 8 --lr 1e-3 --epochs 2 --out {run}", on("sft"));
+    emulated(&scratch, ROOMY, &line("gpu")).ok();
+    scratch.train(&line("cpu")).ok();
+    let [narrow, wide] = ["gpu", "cpu"].map(|run| figures(&scratch, run, "step", "loss"));
+    assert!(
+        narrow != wide && narrow.iter().zip(&wide).all(|(a, b)| (a - b).abs() <= 0.02 * b),
+        "{narrow:?} {wide:?}"
+    );
+    scratch.train(&format!("{} --model gpu/adapter --lr 0 --out merged", on("sft"))).ok();
+    assert!(scratch.read("merged/model/model.safetensors") == scratch.read("gpu/model/model.safetensors"));
+}
+
+#[test]
+#[cfg_attr(not(feature = "emulator"), ignore)]
 fn bf16_is_the_default_and_stays_near_f32() {
     let scratch = scratch();
     for method in ["dpo", "prm"] {

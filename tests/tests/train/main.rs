@@ -5,10 +5,13 @@ mod command_reward;
 mod evaluation;
 mod gpu;
 mod health;
+mod lora;
 mod memory;
+mod methods;
 mod oracles;
 mod outputs;
 mod own_data;
+mod own_rewards;
 mod pitfalls;
 mod presets;
 mod report;
@@ -25,13 +28,15 @@ use arrow::array::{ArrayRef, StringArray};
 use rlhf_tests::{Scratch, expected, int_lists, write_parquet};
 use serde_json::Value;
 
-const METHODS: [&str; 3] = ["dpo", "prm", "ppo"];
+const METHODS: [&str; 6] = ["dpo", "prm", "ppo", "sft", "reward", "grpo"];
 
 /// A folder with the tiny models, and each method's oracle rows in `METHOD.parquet` with no manifest.
 fn scratch() -> Scratch {
     let scratch = Scratch::new().with_model("gpt2").with_model("distilbert");
     for method in METHODS {
-        write_columns(&scratch, &format!("{method}.parquet"), &expected(method)["columns"]);
+        let twins = [("sft", "prm"), ("reward", "dpo"), ("grpo", "ppo")];
+        let rows = twins.into_iter().find(|(own, _)| *own == method).map_or(method, |(_, twin)| twin);
+        write_columns(&scratch, &format!("{method}.parquet"), &expected(rows)["columns"]);
     }
     scratch
 }
@@ -47,10 +52,12 @@ fn write_columns(scratch: &Scratch, name: &str, columns: &Value) {
 /// The flags that train on `METHOD.parquet`.
 fn on(method: &str) -> String {
     let reward = " --reward classifier --reward-model distilbert --new-tokens 9 --rollouts 6";
-    format!(
-        "--data {method}.parquet --model gpt2 --method {method} --batch-size 4{}",
-        if method == "ppo" { reward } else { "" }
-    )
+    let own = match method {
+        "ppo" => reward.into(),
+        "grpo" => format!("{reward} --group-size 3"),
+        _ => String::new(),
+    };
+    format!("--data {method}.parquet --model gpt2 --method {method} --batch-size 4{own}")
 }
 
 /// Makes `ppo.parquet` and its held-out file hold these prompts with their targets. Rewards read that text,

@@ -12,12 +12,14 @@ use crate::{METHODS, figures, on, wait_until, with_held_out};
 
 /// Flags under which everything that a checkpoint keeps matters.
 fn stateful(method: &str) -> String {
-    let of_ppo = "--kl-target 0.01 --kl-horizon 50 --score-scaling running --unfrozen-layers 1 --save-rollouts --ppo-epochs 3";
-    format!(
-        "{} --lr 1e-3 --warmup 5 --piece-tokens 20 {}",
-        on(method),
-        if method == "ppo" { of_ppo } else { "" }
-    )
+    let online = "--kl-target 0.01 --kl-horizon 50 --unfrozen-layers 1 --save-rollouts --ppo-epochs 3";
+    let own = match method {
+        "ppo" => &format!("{online} --score-scaling running"),
+        "grpo" => &format!("{online} --lora-rank 2"),
+        "reward" => "--lora-rank 2",
+        _ => "",
+    };
+    format!("{} --lr 1e-3 --warmup 5 --piece-tokens 20 {own}", on(method))
 }
 
 fn start(run: Run) -> Child {
@@ -56,7 +58,9 @@ fn assert_same(scratch: &Scratch) {
     };
     assert_eq!(metrics("run"), metrics("whole"));
     assert!(figures(scratch, "run", "step", "elapsed_s").is_sorted());
-    for name in ["model/model.safetensors", "samples.jsonl", "rollouts.jsonl"] {
+    for name in
+        ["model/model.safetensors", "adapter/adapter_model.safetensors", "samples.jsonl", "rollouts.jsonl"]
+    {
         let [ours, theirs] = ["run", "whole"].map(|run| std::fs::read(scratch.path(run).join(name)).ok());
         assert!(ours == theirs, "{name}");
     }

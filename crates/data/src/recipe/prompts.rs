@@ -114,8 +114,9 @@ pub fn prompt_row(
     let mut other_columns = Map::new();
     let prompt = match shaped {
         Shaped::Plain { prompt, .. } => prompt.clone(),
-        Shaped::Chat { prompt, .. } => {
+        Shaped::Chat { prompt, tools, .. } => {
             other_columns.insert("messages".into(), prompt.iter().map(Message::to_json).collect());
+            other_columns.extend(tools.clone().map(|tools| ("tools".into(), tools)));
             let question = prompt.iter().rfind(|message| message.speaker == Speaker::User);
             question.map(|message| message.content.clone()).unwrap_or_default()
         }

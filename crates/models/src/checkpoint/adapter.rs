@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rlhf_hub::{MERGED_CONFIG, Repo};
+use rlhf_hub::{ADAPTER_CONFIG, MERGED_CONFIG, Repo};
 use rlhf_ops::linear::Stored as Order;
 use rlhf_ops::{Entry, Weights};
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,8 @@ use crate::head::VALUE_HEAD_PREFIX;
 use crate::lora::{self, last_names, tensor_names};
 use crate::{Model, Task, Trained};
 
-const CONFIG: &str = "adapter_config.json";
+/// The key of the saved config that tells whether the model under the adapter is still the same.
+pub const BASE_HASH: &str = "adapter_base_hash";
 const TENSORS: &str = "adapter_model.safetensors";
 /// What PEFT puts before a model's own tensor names.
 const PREFIX: &str = "base_model.model.";
@@ -24,17 +25,14 @@ const PREFIX: &str = "base_model.model.";
 #[derive(Serialize, Deserialize)]
 struct Config {
     peft_type: String,
-    task_type: Option<String>,
+    task_type: String,
     base_model_name_or_path: String,
     r: usize,
     lora_alpha: f64,
     target_modules: Json,
     /// Heads, which are stored whole.
     modules_to_save: Option<Vec<String>>,
-    #[serde(default)]
     fan_in_fan_out: bool,
-    #[serde(flatten)]
-    others: Map<String, Json>,
 }
 
 impl Model {
@@ -47,7 +45,9 @@ impl Model {
         folder: &Path,
     ) -> Result<()> {
         let (plan, lora) = (&self.plan, self.plan.lora.as_ref().context("the model has no adapters")?);
-        self.save_config(extra, &folder.join(MERGED_CONFIG))?;
+        let mut extra = extra.clone();
+        extra.insert(BASE_HASH.into(), self.base_hash.get().map(u128::to_string).into());
+        self.save_config(&extra, &folder.join(MERGED_CONFIG))?;
         let is_saved = |entry: &&Entry| entry.param.trained && !entry.name.starts_with(VALUE_HEAD_PREFIX);
         let saved = || self.layout().entries().iter().filter(is_saved);
         let heads = saved().filter(|entry| !plan.is_adapter(entry.param));
@@ -68,16 +68,15 @@ impl Model {
         };
         let config = Config {
             peft_type: "LORA".into(),
-            task_type: Some(task.into()),
+            task_type: task.into(),
             base_model_name_or_path: base.into(),
             r: lora.rank,
             lora_alpha: lora.alpha,
             target_modules: targets.into(),
             modules_to_save: Some(heads).filter(|heads| !heads.is_empty()),
             fan_in_fan_out: plan.adapted.iter().any(|adapted| adapted.stored == Order::InOut),
-            others: Map::new(),
         };
-        fs::write(folder.join(CONFIG), serde_json::to_string_pretty(&config)? + "\n")?;
+        fs::write(folder.join(ADAPTER_CONFIG), serde_json::to_string_pretty(&config)? + "\n")?;
         let tensors = saved().map(|Entry { name, shape, param }| {
             Unwritten::new(&format!("{PREFIX}{name}"), shape, || weights.read(*param))
         });
@@ -92,22 +91,13 @@ pub struct Overlay {
 }
 
 impl Overlay {
-    /// `None` unless the model is a folder with an adapter in it.
-    pub fn open(repo: &Repo) -> Result<Option<Self>> {
-        if !repo.is_folder() {
-            return Ok(None);
-        }
-        let Some(path) = repo.optional_file(CONFIG)? else { return Ok(None) };
-        let config: Config = serde_json::from_slice(&fs::read(path)?).context(CONFIG)?;
-        ensure!(config.peft_type == "LORA" && config.r > 0, "its adapter is not a LoRA with a rank");
-        let options = ["use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens"];
-        crate::family::refuse(&config.others.clone().into(), &options)?;
-        Ok(Some(Self { config, tensors: Stored::open_file(&repo.file(TENSORS)?)? }))
-    }
-
-    pub fn base(&self) -> Result<Repo> {
-        Repo::model(&self.config.base_model_name_or_path)
-            .context("its adapter needs the model that it was trained on")
+    /// With the model that it was trained on.
+    pub fn open(repo: &Repo) -> Result<(Self, Repo)> {
+        let config: Config =
+            serde_json::from_slice(&fs::read(repo.file(ADAPTER_CONFIG)?)?).context(ADAPTER_CONFIG)?;
+        let base = Repo::model(&config.base_model_name_or_path)
+            .context("it needs the model that it was trained on")?;
+        Ok((Self { config, tensors: Stored::open_file(&repo.file(TENSORS)?)? }, base))
     }
 
     /// Fails if it holds a tensor that would not be read for these parameters.
@@ -127,6 +117,10 @@ impl Overlay {
     pub fn whole(&self, name: &str) -> Option<(&Stored, String)> {
         let name = format!("{PREFIX}{name}");
         self.tensors.shape(&name).map(|_| (&self.tensors, name))
+    }
+
+    pub fn adapts(&self, entry: &Entry) -> bool {
+        entry.name.strip_suffix(".weight").is_some_and(|layer| self.whole(&tensor_names(layer)[0]).is_some())
     }
 
     /// Adds a weight's adapter to it, if it has one.

@@ -8,7 +8,7 @@ use rand_pcg::Pcg64;
 use rlhf_hub::Repo;
 use rlhf_ops::{Device, Entry, Weights};
 
-use super::adapter::Overlay;
+use super::adapter::{BASE_HASH, Overlay};
 use super::stored::Stored;
 use crate::Model;
 use crate::head::LANGUAGE_HEAD;
@@ -17,25 +17,16 @@ use crate::plan::Fresh;
 /// Tensors in the layers of published checkpoints that no model reads: GPT-2's mask, and a leftover of T5's.
 const UNUSED: [&str; 2] = [".attn.bias", ".EncDecAttention.relative_attention_bias.weight"];
 
-/// Adapters may be trained on adapters, but a folder must not lead back to itself.
-const MOST_OVERLAYS: usize = 16;
-
-/// A checkpoint, under the saved adapters that build on it.
+/// A checkpoint, and any saved adapter that builds on it.
 pub struct Source {
     stored: Stored,
-    /// The topmost first.
-    overlays: Vec<Overlay>,
+    overlay: Option<Overlay>,
 }
 
 impl Source {
     fn open(repo: &Repo) -> Result<Self> {
-        let (mut repo, mut overlays) = (repo.clone(), Vec::new());
-        while let Some(overlay) = Overlay::open(&repo)? {
-            ensure!(overlays.len() < MOST_OVERLAYS, "it is over {MOST_OVERLAYS} adapters deep");
-            repo = overlay.base()?;
-            overlays.push(overlay);
-        }
-        Ok(Self { stored: Stored::open(&repo)?, overlays })
+        let (overlay, base) = repo.is_adapter().then(|| Overlay::open(repo)).transpose()?.unzip();
+        Ok(Self { stored: Stored::open(base.as_ref().unwrap_or(repo))?, overlay })
     }
 }
 
@@ -63,13 +54,13 @@ impl Model {
         entries.iter().try_for_each(|entry| self.origin(entry, &source).map(drop))?;
         self.check_unread(&source.stored)?;
         self.check_layers(&source.stored)?;
-        source.overlays.iter().try_for_each(|overlay| overlay.check_unread(entries))?;
+        source.overlay.iter().try_for_each(|overlay| overlay.check_unread(entries))?;
         let mut weights = Weights::zeros(self.layout(), device)?;
-        let mut random = Pcg64::seed_from_u64(seed);
+        let (mut random, mut hash) = (Pcg64::seed_from_u64(seed), 0u128);
         for entry in entries {
             weights.fill(entry.param, |floats| {
                 match self.origin(entry, &source)? {
-                    Origin::Stored(..) => self.read_stored(entry, &source, floats)?,
+                    Origin::Stored(..) => hash = hash.wrapping_add(self.read_stored(entry, &source, floats)?),
                     Origin::Fresh(Fresh::Zero) => floats.fill(0.0),
                     Origin::Fresh(Fresh::Uniform(bound)) => {
                         floats.fill_with(|| random.random_range(-bound..bound))
@@ -78,6 +69,15 @@ impl Model {
                 Ok(())
             })?;
         }
+        if source.overlay.is_some() {
+            let config: serde_json::Value =
+                serde_json::from_slice(&std::fs::read(repo.file("config.json")?)?)?;
+            ensure!(
+                config[BASE_HASH] == hash.to_string(),
+                "the model that it was trained on has changed since; use the merged one, RUN/model"
+            );
+        }
+        self.base_hash.get_or_init(|| hash);
         if entries.iter().any(|entry| !weights.is_exact(entry.param)) {
             self.origin.get_or_init(|| source);
         }
@@ -95,11 +95,9 @@ impl Model {
     }
 
     fn find<'a>(&self, entry: &Entry, source: &'a Source) -> Option<(&'a Stored, String)> {
-        // New adapters start afresh on top of saved ones.
-        let overlays = source.overlays.iter().filter(|_| !self.plan.is_adapter(entry.param));
         let in_base =
             || Some((&source.stored, (*self.stored_names(&entry.name, &source.stored).first()?).into()));
-        overlays.filter_map(|overlay| overlay.whole(&entry.name)).next().or_else(in_base)
+        source.overlay.as_ref().and_then(|overlay| overlay.whole(&entry.name)).or_else(in_base)
     }
 
     fn origin<'a>(&self, entry: &Entry, source: &'a Source) -> Result<Origin<'a>> {
@@ -113,13 +111,17 @@ impl Model {
         Ok(Origin::Fresh(fresh.with_context(|| format!("it has no weight named {name}"))?.1))
     }
 
-    /// A parameter as the checkpoint has it.
-    pub(super) fn read_stored(&self, entry: &Entry, source: &Source, floats: &mut [f32]) -> Result<()> {
+    /// A parameter as the checkpoint has it. Gives a hash of it without its adapter, or 0 if it has none.
+    pub(super) fn read_stored(&self, entry: &Entry, source: &Source, floats: &mut [f32]) -> Result<u128> {
         let Origin::Stored(stored, name) = self.origin(entry, source)? else {
             bail!("{} is new", entry.name)
         };
         stored.read(&name, floats)?;
-        source.overlays.iter().rev().try_for_each(|overlay| overlay.merge(entry, floats))
+        let is_adapted = self.plan.adapted(entry).is_some()
+            || source.overlay.as_ref().is_some_and(|own| own.adapts(entry));
+        let hash = if is_adapted { xxhash_rust::xxh3::xxh3_128(bytemuck::cast_slice(floats)) } else { 0 };
+        source.overlay.iter().try_for_each(|overlay| overlay.merge(entry, floats))?;
+        Ok(hash)
     }
 
     /// Fails if a tensor that is not read would have changed the model.

@@ -34,14 +34,11 @@ impl Model {
         let mut weight = match self.origin.get().filter(|_| !weights.is_exact(entry.param)) {
             Some(source) => {
                 let mut floats = vec![0.0; entry.shape.iter().product()];
-                self.read_stored(entry, source, &mut floats).map(|()| floats.into())?
+                self.read_stored(entry, source, &mut floats).map(|_| floats.into())?
             }
             None => weights.read(entry.param)?,
         };
-        let layer = entry.name.strip_suffix(".weight");
-        if let Some(Adapted { adapter, stored, .. }) =
-            self.plan.adapted.iter().find(|own| Some(&*own.layer) == layer)
-        {
+        if let Some(Adapted { adapter, stored, .. }) = self.plan.adapted(entry) {
             let (down, up) = (weights.read(adapter.down)?, weights.read(adapter.up)?);
             merge(weight.to_mut(), *stored, [&down, &up], adapter.down.rows, adapter.scale)?;
         }
@@ -56,7 +53,7 @@ impl Model {
         let mut config = self.config.as_object().cloned().unwrap_or_default();
         config.insert("architectures".into(), json!([self.parts.heads.architecture]));
         config.insert("dtype".into(), json!("float32"));
-        config.shift_remove("torch_dtype");
+        config.retain(|key, _| !["torch_dtype", super::adapter::BASE_HASH].contains(&key.as_str()));
         // `transformers` 5 calls every T5 tied, and earlier versions would drop the head of one that is not.
         if self.parts.heads.vocabulary.is_some_and(|(head, _)| head != self.parts.body.embeddings.tokens) {
             config.insert("tie_word_embeddings".into(), json!(false));

@@ -92,7 +92,7 @@ fn activation(name: &str) -> Result<Activation> {
 }
 
 /// Fails if the config turns on any of these options.
-pub fn refuse(config: &Json, options: &[&str]) -> Result<()> {
+fn refuse(config: &Json, options: &[&str]) -> Result<()> {
     match options.iter().find(|&option| is_on(&config[option])) {
         Some(option) => bail!("{option} is not implemented"),
         None => Ok(()),

@@ -77,7 +77,7 @@ impl Case {
             let scored = match self.task {
                 Task::Language(_) => own,
                 Task::Steps => prompt.len(),
-                Task::Classify => 1,
+                Task::Classify | Task::Score => 1,
             };
             batch.rows.extend((rows.start as u32..).take(scored));
             batch.targets.extend(prompt[1..].iter().take(scored));

@@ -167,7 +167,7 @@ fn generation_leaves_the_trunk_and_the_probabilities_that_training_would_compute
         }
         let draws = responses.iter().flat_map(|response| &response.draws);
         let (targets, drawn): (Vec<_>, Vec<_>) = draws.map(|draw| (draw.token, draw.log_prob)).unzip();
-        let trunks = Vec::from_iter(responses.iter().map(|response| response.states.trunk.as_ref().unwrap()));
+        let trunks = Vec::from_iter(responses.iter().map(|response| response.states.trunk.clone().unwrap()));
         for trunk in [Trunk::concat(&trunks).unwrap(), None] {
             let mut tape = Tape::inference(&case.weights);
             let states = case.model.states(&mut tape, &forest, trunk.as_ref(), &rows).unwrap();

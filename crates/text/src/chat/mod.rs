@@ -98,8 +98,9 @@ impl Chat {
     }
 
     /// The text of [`Self::whole`] for messages that end in an answer, whatever the template leaves out of them.
-    pub fn text(&self, messages: &[Message]) -> Result<String> {
-        Ok(self.renderer.plain(messages, None, false)? + self.added_end().unwrap_or_default())
+    pub fn text(&self, messages: &[Message], tools: Option<&Json>) -> Result<String> {
+        let tools = tools.map(|tools| Value::from(Serde(tools)));
+        Ok(self.renderer.plain(messages, tools.as_ref(), false)? + self.added_end().unwrap_or_default())
     }
 
     /// Without an end, a model could not learn to stop.

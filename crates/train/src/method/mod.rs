@@ -31,7 +31,7 @@ pub use offline::Offline;
 pub use online::{Online, OnlineSettings};
 pub use ppo::{Ppo, PpoSettings};
 pub use prm::{Prm, STEP_SEPARATOR, chances_of_right, judge_steps};
-pub use reward::{READS_CHATS, RewardModel};
+pub use reward::{CHAT_OPTIONS, RewardModel};
 pub use sft::Sft;
 
 use crate::job::Job;

@@ -83,7 +83,10 @@ impl<O: Objective> Method for Offline<O> {
 
     fn learn(&mut self, turn: Turn, rows: &Self::Batch, gradients: &mut Gradients) -> Result<Step> {
         let step = self.objective.learn(turn.job, turn.weights, rows, gradients)?;
-        Ok(Step { is_declined: step.tokens == 0, ..step })
+        let is_declined = step.tokens == 0;
+        let warnings =
+            Vec::from_iter(is_declined.then(|| "a step is skipped: its rows have nothing to learn".into()));
+        Ok(Step { is_declined, warnings, ..step })
     }
 
     fn evaluate(&mut self, job: &Job, weights: &Weights) -> Result<Evaluation> {

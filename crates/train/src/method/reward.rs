@@ -5,6 +5,7 @@ use candle_core::Tensor;
 use rlhf_format::PreferenceRow;
 use rlhf_models::Task;
 use rlhf_ops::{Gradients, Weights};
+use rlhf_text::ChatTemplate;
 use serde_json::{Map, Value};
 
 use super::offline::Objective;
@@ -14,8 +15,8 @@ use crate::job::Job;
 use crate::memory::Needs;
 use crate::reading::{self, Text};
 
-/// The key of a saved config that says whether the texts went through the chat template.
-pub const READS_CHATS: &str = "reward_reads_chats";
+/// The key of a saved config that holds the chat template's options, or false if the texts went through none.
+pub const CHAT_OPTIONS: &str = "reward_chat_options";
 
 pub struct RewardModel;
 
@@ -94,9 +95,15 @@ impl Objective for RewardModel {
     }
 
     fn extra_config(job: &Job) -> Map<String, Value> {
-        let reads_chats = job.data.file.manifest().map(|manifest| manifest.chat_template.is_some());
-        let mut config =
-            Map::from_iter(reads_chats.map(|reads_chats| (READS_CHATS.into(), reads_chats.into())));
+        let mut config = Map::new();
+        if let Some(manifest) = job.data.file.manifest() {
+            let mut options = manifest.recipe.options.clone();
+            options.retain(|name, _| ChatTemplate::OPTIONS.contains(&name.as_str()));
+            config.insert(
+                CHAT_OPTIONS.into(),
+                manifest.chat_template.as_ref().map_or(false.into(), |_| options.into()),
+            );
+        }
         if job.model.start_token().is_none() {
             // `transformers` scores the last token that is not this one, so it must never end a text.
             let special = job.tokenizer.special();

@@ -8,7 +8,7 @@ use rlhf_text::{Chat, ChatTemplate, Message, Speaker};
 use super::scorer::{Described, Scorer};
 use super::{Exchange, Plan, Reward, RewardSettings, Scores};
 use crate::job::Job;
-use crate::method::READS_CHATS;
+use crate::method::CHAT_OPTIONS;
 use crate::reading::Text;
 
 struct Scoring {
@@ -25,8 +25,9 @@ pub fn plan(settings: &mut RewardSettings, job: &Job) -> Result<Plan> {
     settings.allow(USER, &["model"])?;
     let own = Described::open(settings, USER, Task::Score)?;
     let template = ChatTemplate::load(&own.repo, &own.tokenizer)?;
-    let reads_chats = template.is_some() && own.model.config(READS_CHATS) != false;
-    let chat = Chat::new(template.map_or_else(|| ChatTemplate::plain(&own.tokenizer), Ok)?, &own.tokenizer)?;
+    let reads_chats = template.is_some() && own.model.config(CHAT_OPTIONS) != false;
+    let template = template.map_or_else(|| ChatTemplate::plain(&own.tokenizer), Ok)?;
+    let chat = Chat::new(template.configured(own.model.config(CHAT_OPTIONS))?, &own.tokenizer)?;
     let shares_ids = own.tokenizer.fingerprint() == job.tokenizer.fingerprint();
     let description = format!("the score by {}", own.repo.name());
     let plan = own.plan(job, description, move |scorer| Scoring { scorer, chat, reads_chats, shares_ids });
@@ -35,21 +36,28 @@ pub fn plan(settings: &mut RewardSettings, job: &Job) -> Result<Plan> {
 
 impl Scoring {
     /// A response that was cut off is ended like any other.
-    fn encode(&self, job: &Job, exchange: &Exchange) -> Result<Vec<u32>> {
+    fn encode(&self, exchange: &Exchange) -> Result<Vec<u32>> {
         let (tokenizer, row) = (&self.scorer.tokenizer, exchange.row);
         let stored = row.other_columns.get("messages").and_then(|messages| messages.as_array());
         // Decoding a row that has only ids would lose its template's tokens.
         if row.prompt.is_none() && stored.is_none() && self.shares_ids {
-            let end = job.stops.first().filter(|_| !exchange.finished);
-            return Ok(row.prompt_ids.iter().chain(&exchange.ids).chain(end).copied().collect());
+            return Ok([&row.prompt_ids[..], &exchange.ids].concat());
         }
         let mut messages = match stored {
             Some(messages) => messages.iter().map(Message::from_json).collect::<Result<_>>()?,
             None => vec![Message::new(Speaker::User, &exchange.prompt)],
         };
         if self.reads_chats || messages.iter().filter(|message| !message.speaker.instructs()).count() > 1 {
-            messages.push(Message::new(Speaker::Assistant, &exchange.response));
-            return tokenizer.encode(&self.chat.text(&messages)?);
+            // The space after a prompt such as `Assistant:` is the template's to write.
+            messages.push(Message::new(
+                Speaker::Assistant,
+                exchange.response.strip_prefix(' ').unwrap_or(&exchange.response),
+            ));
+            return tokenizer.encode(
+                &self
+                    .chat
+                    .text(&messages, row.other_columns.get("tools").filter(|tools| tools.is_array()))?,
+            );
         }
         let answer = tokenizer.encode_answer(&exchange.response)?;
         Ok(tokenizer
@@ -69,7 +77,7 @@ impl Reward for Scoring {
     fn score(&mut self, job: &Job, _: &Weights, batch: &[Exchange]) -> Result<Scores> {
         let (mut scores, mut texts) = (Scores::default(), Vec::new());
         for (place, exchange) in batch.iter().enumerate() {
-            let whole = self.encode(job, exchange)?;
+            let whole = self.encode(exchange)?;
             let ids = self.scorer.end_of(&whole);
             scores.cut_inputs.extend((ids.len() < whole.len()).then_some(place));
             texts.push(Text::read_at_end(exchange.group, ids));

@@ -27,12 +27,25 @@ pub struct Scorer {
     pub tokenizer: Tokenizer,
 }
 
+fn untrained(repo: &Repo, user: &str, saved: Option<Task>) -> String {
+    let advice = match saved {
+        Some(Task::Score) => "it is a reward model, for --reward model",
+        Some(Task::Steps) => "it is a process-reward model, for --reward prm",
+        _ => "`--method reward` and `--method prm` train one",
+    };
+    format!("{} has no trained head for {user}; {advice}", repo.name())
+}
+
 impl Described {
     /// The `--reward-model` of the reward `user`.
     pub fn open(settings: &mut RewardSettings, user: &'static str, task: Task) -> Result<Self> {
         let repo = Repo::model(&needed(&settings.reward_model, user, "reward-model")?)?;
         settings.reward_model = Some(repo.name().into());
         let model = Model::describe(&repo, task, Trained::Nothing)?;
+        ensure!(
+            task == Task::Classify || model.saved_task().is_none_or(|saved| saved == task),
+            UsageError(untrained(&repo, user, model.saved_task()))
+        );
         Ok(Self { tokenizer: Tokenizer::load(&repo)?, repo, model, user })
     }
 
@@ -46,13 +59,7 @@ impl Described {
         let bytes = frozen_bytes(&model, job);
         let start = move |device| {
             let weights = model.load(&repo, device, 0)?;
-            ensure!(
-                model.has_every_weight(&repo)?,
-                UsageError(format!(
-                    "{} has no trained head for {user}; `--method reward` and `--method prm` train one",
-                    repo.name()
-                ))
-            );
+            ensure!(model.has_every_weight(&repo)?, UsageError(untrained(&repo, user, None)));
             Ok(reward(Scorer { model, weights, tokenizer }))
         };
         Plan { bytes, ..Plan::new(description, start) }

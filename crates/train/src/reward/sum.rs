@@ -61,7 +61,7 @@ impl SumPlan {
     fn add(&mut self, settings: &mut RewardSettings, is_part: bool, job: &Job) -> Result<()> {
         let Some(kind) = settings.reward else {
             bail!(UsageError(
-                "there is no reward; add --reward classifier, judge, match, number, model, prm, command or http".into()
+                "this needs a reward; add --reward classifier, judge, match, number, model, prm, command or http".into()
             ));
         };
         let plan = kind.plan(settings, job)?;

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::job::Job;
 use crate::settings::{last_name, make_public};
 
-pub fn text(job: &Job, step: usize) -> Result<String> {
+pub fn text(job: &Job, step: usize, library: &str) -> Result<String> {
     let (method, base) = (job.settings.method(), job.repo.name());
     let base_line =
         if Path::new(base).is_absolute() { String::new() } else { format!("base_model: {}\n", json!(base)) };
@@ -32,7 +32,7 @@ pub fn text(job: &Job, step: usize) -> Result<String> {
     let mut settings = job.settings.to_table()?;
     make_public(&mut settings);
     Ok(format!(
-        "---\nlibrary_name: transformers\n{base_line}tags:\n- rlhf-kit\n- {method}\n---\n\n\
+        "---\nlibrary_name: {library}\n{base_line}tags:\n- rlhf-kit\n- {method}\n---\n\n\
          # Model card\n\nTrained by `{method}` for {step} steps with rlhf-kit {}.\n\n## Data\n\n{}\n## Settings\n\n{}",
         env!("CARGO_PKG_VERSION"),
         verbatim(&format!("{data:#}")),

@@ -24,13 +24,17 @@ impl Snapshot<'_> {
     pub(super) fn write(&self, folder: &Path, is_merged: bool) -> Result<()> {
         let Self { job, weights, extra_config, step } = self;
         ensure!(weights.is_finite()?, "the weights have overflowed, so they are not saved; lower --lr");
-        if job.model.has_adapters() && !is_merged {
+        let is_adapter = job.model.has_adapters() && !is_merged;
+        if is_adapter {
             job.model.save_adapter(weights, job.repo.name(), extra_config, folder)?;
         } else {
             job.model.save(weights, extra_config, folder)?;
         }
         job.tokenizer.save(folder)?;
-        fs::write(folder.join("README.md"), card::text(job, *step)?)?;
+        fs::write(
+            folder.join("README.md"),
+            card::text(job, *step, if is_adapter { "peft" } else { "transformers" })?,
+        )?;
         if job.model.vocabulary(1.0).is_ok() {
             let ends = if job.stops.len() > 1 { json!(job.stops) } else { json!(job.stops.first()) };
             let mut generation = json!({ "bos_token_id": job.tokenizer.special().bos, "eos_token_id": ends });

@@ -15,9 +15,9 @@ use crate::method::MethodName;
 const PRESETS: &[(&str, &str, &str)] = &[
     ("imdb", "imdb", include_str!("../../presets/imdb.toml")),
     ("sql-dpo", "sql", include_str!("../../presets/sql-dpo.toml")),
-    ("sql-dpo-sft", "sql", include_str!("../../presets/sql-dpo-sft.toml")),
-    ("gsm8k", "gsm8k", include_str!("../../presets/gsm8k.toml")),
     ("prm", "stepwise", include_str!("../../presets/prm.toml")),
+    ("gsm8k", "gsm8k", include_str!("../../presets/gsm8k.toml")),
+    ("sql-dpo-sft", "sql", include_str!("../../presets/sql-dpo-sft.toml")),
     ("imdb-t5", "imdb", include_str!("../../presets/imdb-t5.toml")),
     ("imdb-zero-shot", "imdb", include_str!("../../presets/imdb-zero-shot.toml")),
     ("imdb-control", "imdb", include_str!("../../presets/imdb-control.toml")),

@@ -1,8 +1,8 @@
 //! `rlhf-train eval`: a method's held-out figures, for any model.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Args;
-use rlhf_format::{PreparedFile, UsageError, note, say};
+use rlhf_format::{PreparedFile, note, say};
 use rlhf_hub::Repo;
 use serde_json::{Value, json};
 
@@ -38,17 +38,12 @@ impl Eval {
         note(&format!("evaluating {} on {}", job.repo.name(), file.path().display()));
         outline.reward.iter().for_each(|reward| note(&format!("reward: {reward}")));
 
-        let class = job.model.config("architectures")[0].as_str().unwrap_or_default();
-        ensure!(
-            method != MethodName::Dpo || !class.ends_with("ForSequenceClassification"),
-            UsageError(format!("{} is a reward model; add --method reward", job.repo.name()))
-        );
         if matches!(method, MethodName::Prm | MethodName::Reward) && !job.model.has_every_weight(&job.repo)? {
             note(
                 "warning: the model has no head for this method, so these are the figures of an untrained one",
             );
         }
-        let load = |repo| job.model.load(repo, job.device, 0);
+        let load = |repo| job.load(repo);
         let weights = load(&job.repo)?;
         let own = file.manifest().map(|manifest| manifest.model.as_str());
         let reference = self

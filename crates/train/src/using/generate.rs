@@ -53,8 +53,9 @@ pub struct Generate {
     output: OutputOptions,
 }
 
-fn result(Exchange { prompt, response, finished, .. }: &Exchange, reward: Option<f64>) -> Value {
+fn result(Exchange { row, prompt, response, finished, .. }: &Exchange, reward: Option<f64>) -> Value {
     let mut result = json!({ "prompt": prompt, "completion": response, "finished": finished });
+    row.target.iter().for_each(|target| result["target"] = target.as_str().into());
     reward.into_iter().for_each(|reward| result["reward"] = reward.into());
     result
 }
@@ -70,10 +71,6 @@ impl Generate {
             self.best_of <= MOST_CANDIDATES,
             UsageError(format!("--best-of takes up to {MOST_CANDIDATES}"))
         );
-        let mut columns =
-            vec![("prompt", DataType::Utf8), ("completion", DataType::Utf8), ("finished", DataType::Boolean)];
-        columns.extend(has_reward.then_some(("reward", DataType::Float64)));
-        let mut output = Output::create(&self.output, columns)?;
         let scratch = tempfile::tempdir()?;
         let is_typed = !self.texts.is_empty() || self.prompts.is_some();
         let file = match (&settings.run.data, &settings.run.model) {
@@ -85,9 +82,14 @@ impl Generate {
         };
         settings.for_inference(&file)?;
         let mut job = Job::open(settings, file, Kind::Prompts, Task::Language(None))?;
+        let mut columns =
+            vec![("prompt", DataType::Utf8), ("completion", DataType::Utf8), ("finished", DataType::Boolean)];
+        columns.extend(job.data.first_row::<PromptRow>()?.target.map(|_| ("target", DataType::Utf8)));
+        columns.extend(has_reward.then_some(("reward", DataType::Float64)));
+        let mut output = Output::create(&self.output, columns)?;
         rlhf_format::note(&format!("model: {}", job.repo.name()));
         let plan = has_reward.then(|| SumPlan::new(&mut job)).transpose()?;
-        let weights = job.model.load(&job.repo, job.device, 0)?;
+        let weights = job.load(&job.repo)?;
         let mut reward = plan.map(|plan| plan.start(job.device)).transpose()?;
 
         let sampling = &job.settings.online;

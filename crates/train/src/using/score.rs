@@ -67,7 +67,7 @@ impl Score {
                 job.repo.name()
             ))
         );
-        let weights = job.model.load(&job.repo, job.device, 0)?;
+        let weights = job.load(&job.repo)?;
         let mut numbers = 1..;
         for rows in batches::<LabelledRow>(job.data.file.stream(Kind::Stepwise, Order::File)?, BATCH) {
             let (samples, _) = judge_steps(&job, &weights, &rows?)?;
@@ -92,7 +92,7 @@ impl Score {
         let mut output = Output::create(&self.output, columns)?;
         let plan = SumPlan::new(&mut job)?;
         let weights = if plan.reads_reference() {
-            job.model.load(&job.repo, job.device, 0)?
+            job.load(&job.repo)?
         } else {
             Weights::zeros(&Layout::default(), job.device)?
         };
