@@ -38,7 +38,9 @@ def as_prepared(trainer: Any) -> Any:
 
 def sft(model: Any, rows: list[Settings], tok: Any, _: Settings, common: Settings) -> Any:
     data = datasets.Dataset.from_list(rows).select_columns(["input_ids", "labels"])
-    return trl.SFTTrainer(model, args=trl.SFTConfig(max_length=None, **common), train_dataset=data, processing_class=tok)
+    return trl.SFTTrainer(
+        model, args=trl.SFTConfig(max_length=None, **common), train_dataset=data, processing_class=tok
+    )
 
 
 def prm(model: Any, rows: list[Settings], tok: Any, _: Settings, common: Settings) -> Any:
@@ -78,7 +80,8 @@ def without_reference(model: Any, rows: list[Settings], tok: Any, settings: Sett
     from trl.experimental import cpo, orpo
 
     def tokenize_row(_: Any, feature: Settings, model: Any = None) -> Settings:
-        row, features = rows[int(feature["prompt"])], {}
+        row = rows[int(feature["prompt"])]
+        features: Settings = {}
         for side in ("chosen", "rejected"):
             ids = row["prompt_ids"] + row[f"{side}_ids"]
             labels = [-100] * len(row["prompt_ids"]) + row[f"{side}_ids"]
@@ -90,7 +93,10 @@ def without_reference(model: Any, rows: list[Settings], tok: Any, settings: Sett
         kind, config = orpo.ORPOTrainer, orpo.ORPOConfig(**common)
     else:
         own = {"simpo_gamma": settings.get("simpo-gamma", 0.5), "label_smoothing": settings.get("label-smoothing", 0.0)}
-        kind, config = cpo.CPOTrainer, cpo.CPOConfig(loss_type="simpo", cpo_alpha=settings.get("sft-weight", 0), **own, **common)
+        kind, config = (
+            cpo.CPOTrainer,
+            cpo.CPOConfig(loss_type="simpo", cpo_alpha=settings.get("sft-weight", 0), **own, **common),
+        )
     data = datasets.Dataset.from_list([{"prompt": str(at), "chosen": "a", "rejected": "b"} for at in range(len(rows))])
     prepared = type("Prepared", (kind,), {"tokenize_row": tokenize_row})
     return prepared(model, args=config, train_dataset=data, processing_class=tok)

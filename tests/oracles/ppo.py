@@ -6,6 +6,7 @@ and updates are all computed here.
 """
 
 import copy
+import gzip
 import json
 import sys
 import tomllib
@@ -14,7 +15,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import pyarrow.parquet as pq
 import torch
 from rewards import Rewards, language_model, predict
 from safetensors.torch import load_file
@@ -166,13 +166,21 @@ def pick(log_probs: torch.Tensor, tokens: list[int]) -> torch.Tensor:
     return log_probs[range(len(tokens)), tokens]
 
 
+def read_prompts(path: Path) -> tuple[list[dict[str, Any]], bool]:
+    """And whether they start with control tokens. The GPU bundle has them as JSON too, and needs no pyarrow."""
+    if (twin := path.with_suffix(".json.gz")).exists():
+        return json.loads(gzip.decompress(twin.read_bytes())), False
+    import pyarrow.parquet as pq
+
+    manifest = json.loads(pq.read_metadata(path).metadata.get(b"rlhf", "{}"))
+    return pq.read_table(path).to_pylist(), manifest.get("recipe", {}).get("options", {}).get("control", False)
+
+
 def main() -> None:
     run = Path(sys.argv[1])
     config = tomllib.loads((run / "config.toml").read_text())
     lines = [json.loads(line) for line in (run / "rollouts.jsonl").open()]
-    rows = pq.read_table(config["data"]).to_pylist()
-    manifest = json.loads(pq.read_metadata(config["data"]).metadata.get(b"rlhf", "{}"))
-    has_control = manifest.get("recipe", {}).get("options", {}).get("control", False)
+    rows, has_control = read_prompts(Path(config["data"]))
     replay, steps, rounds = Replay(config, has_control), [], []
     count, size = config["rollouts"], config["batch-size"]
     for first in range(0, len(lines), count):

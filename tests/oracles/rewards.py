@@ -87,10 +87,17 @@ class RewardModel:
     def score(self, fields: dict[str, str]) -> tuple[float, dict[str, float]]:
         tokenizer, prompt, response = self.tokenizer, fields["prompt"], fields["response"]
         if tokenizer.chat_template:
-            messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response.removeprefix(" ")}]
+            messages = [
+                {"role": "user", "content": prompt},
+                {"role": "assistant", "content": response.removeprefix(" ")},
+            ]
             ids = apply_on_the_fixed_day(tokenizer, messages)["input_ids"]
         else:
-            ids = [*tokenizer.encode(prompt), *tokenizer.encode(response, add_special_tokens=False), tokenizer.eos_token_id]
+            ids = [
+                *tokenizer.encode(prompt),
+                *tokenizer.encode(response, add_special_tokens=False),
+                tokenizer.eos_token_id,
+            ]
         return self.model(torch.tensor([ids])).logits.item(), {}
 
 

@@ -24,7 +24,9 @@ import trainers
 def starting_model(run: Path, settings: dict[str, Any]) -> Any:
     method, start = settings["method"], run.with_name(f"{run.name}-start")
     if settings.get("lora-rank"):
-        return peft.PeftModel.from_pretrained(trainers.load(method, settings["model"]), start / "adapter", is_trainable=True)
+        return peft.PeftModel.from_pretrained(
+            trainers.load(method, settings["model"]), start / "adapter", is_trainable=True
+        )
     return trainers.load(method, str(start / "model") if start.exists() else settings["model"])
 
 
@@ -50,7 +52,9 @@ def replay_rollouts(run: Path, settings: dict[str, Any]) -> int:
 
     def reward(**_: Any) -> list[float]:
         penalty = settings["truncation-penalty"] if settings["truncated"] == "penalize" else 0
-        scores = torch.tensor([line["score"] - penalty * (not line["finished"]) for line in next(scored)]).view(-1, size)
+        scores = torch.tensor([line["score"] - penalty * (not line["finished"]) for line in next(scored)]).view(
+            -1, size
+        )
         if settings["baseline"] == "rloo":
             # These sum to zero in each group, so TRL's own baseline leaves them as they are.
             scores = scores - (scores.sum(1, keepdim=True) - scores) / (size - 1)
@@ -70,7 +74,9 @@ def gradient_error(run: Path, trainer: Any) -> float:
     floor = torch.stack([moment.norm() for moment in moments.values()]).norm() / 100
     with safe_open(max(run.glob("checkpoints/step-*")) / "training.safetensors", "pt") as ours:
         assert set(moments) == {name for name in ours.keys() if name.startswith("mean:")}
-        errors = [(ours.get_tensor(name) - moment).norm() / moment.norm().clamp(min=floor) for name, moment in moments.items()]
+        errors = [
+            (ours.get_tensor(name) - moment).norm() / moment.norm().clamp(min=floor) for name, moment in moments.items()
+        ]
     return torch.stack(errors).max().item()
 
 
@@ -82,7 +88,10 @@ def adapter_error(run: Path, settings: dict[str, Any], ids: list[int]) -> float:
     inputs |= {"decoder_input_ids": inputs["input_ids"]} if base.config.is_encoder_decoder else {}
     base.config.pad_token_id = merged.config.pad_token_id
     before, wanted = base(**inputs).logits, merged(**inputs).logits
-    return ((peft.PeftModel.from_pretrained(base, run / "adapter")(**inputs).logits - wanted).norm() / (before - wanted).norm()).item()
+    return (
+        (peft.PeftModel.from_pretrained(base, run / "adapter")(**inputs).logits - wanted).norm()
+        / (before - wanted).norm()
+    ).item()
 
 
 def replay(run: Path) -> dict[str, Any]:
@@ -97,7 +106,9 @@ def replay(run: Path) -> dict[str, Any]:
         trainer = trainers.build(starting_model(run, settings), rows, settings, folder)
         disable_dropout(trainer.model)
         trainer.train()
-    steps = [{name: line[name] for name in ("loss", "grad_norm")} for line in trainer.state.log_history if "loss" in line]
+    steps = [
+        {name: line[name] for name in ("loss", "grad_norm")} for line in trainer.state.log_history if "loss" in line
+    ]
     errors = {"gradient": gradient_error(run, trainer)}
     errors |= {"adapter": adapter_error(run, settings, ids)} if settings.get("lora-rank") else {}
     return {"step": steps, "round": [{}] * rounds, "errors": errors}

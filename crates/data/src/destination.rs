@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_format::{FinishedFile, PreparedFile, Split, folder_of, held_out_path};
+use rlhf_format::{Draft, PreparedFile, Split, folder_of, held_out_path};
 
 pub struct Destination {
     pub path: PathBuf,
@@ -30,13 +30,13 @@ impl Destination {
 
     /// The old sibling goes first and the new one comes last, so that wherever this is stopped, no
     /// file stands beside held-out rows that are not its own.
-    pub fn publish(&self, training: FinishedFile, held_out: Option<FinishedFile>) -> Result<()> {
+    pub fn publish(&self, training: Draft, held_out: Option<Draft>) -> Result<()> {
         if self.sibling.symlink_metadata().is_ok() {
             fs::remove_file(&self.sibling)
                 .with_context(|| format!("cannot remove {}", self.sibling.display()))?;
         }
         training.publish()?;
-        held_out.map_or(Ok(()), FinishedFile::publish)
+        held_out.map_or(Ok(()), Draft::publish)
     }
 }
 

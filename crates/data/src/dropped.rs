@@ -5,10 +5,9 @@ use std::io::{BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rlhf_format::folder_of;
+use rlhf_format::{Draft, cannot_write, folder_of};
 use serde::Serialize;
 use serde_json::Value;
-use tempfile::NamedTempFile;
 
 use crate::destination::{Destination, check_is_no_input};
 
@@ -32,8 +31,8 @@ struct Line<'a> {
 }
 
 pub struct DroppedRows {
-    file: BufWriter<NamedTempFile>,
-    path: PathBuf,
+    file: BufWriter<File>,
+    draft: Draft,
 }
 
 impl DroppedRows {
@@ -52,32 +51,19 @@ impl DroppedRows {
                 "{name} was not written by rlhf-data; choose another --dropped, or add --force to replace it"
             );
         }
-        let folder = folder_of(path);
-        let file = fs::create_dir_all(folder).and_then(|()| {
-            tempfile::Builder::new().prefix(".rlhf-data-").make_in(folder, |path| File::create_new(path))
-        });
-        Ok(Self {
-            file: BufWriter::new(file.with_context(|| format!("cannot write {name}"))?),
-            path: path.into(),
-        })
+        fs::create_dir_all(folder_of(path)).with_context(|| cannot_write(path))?;
+        let (draft, file) = Draft::create(path, ".rlhf-data-")?;
+        Ok(Self { file: BufWriter::new(file), draft })
     }
 
     pub fn push(&mut self, reason: &str, error: Option<&str>, origin: &Origin) -> Result<()> {
         let mut line = serde_json::to_vec(&Line { reason, place: &origin.place, error, row: &origin.row })?;
         line.push(b'\n');
-        self.file.write_all(&line).with_context(|| format!("cannot write {}", self.path.display()))
+        self.file.write_all(&line).with_context(|| self.draft.cannot_write())
     }
 
-    pub fn publish(self) -> Result<()> {
-        let publish = || {
-            anyhow::Ok(
-                self.file
-                    .into_inner()
-                    .map_err(|failure| failure.into_error())?
-                    .persist(&self.path)?
-                    .sync_all()?,
-            )
-        };
-        publish().with_context(|| format!("cannot write {}", self.path.display()))
+    pub fn publish(mut self) -> Result<()> {
+        self.file.flush().with_context(|| self.draft.cannot_write())?;
+        self.draft.publish()
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use rayon::Scope;
-use rlhf_format::{FinishedFile, Manifest, Row, RowGroup, Split, Writer};
+use rlhf_format::{Draft, Manifest, Row, RowGroup, Split, Writer};
 use serde_json::Value;
 
 use crate::account::Account;
@@ -25,7 +25,7 @@ pub fn write(
     mut manifest: Manifest,
     destination: &Destination,
     account: &mut Account,
-) -> Result<(FinishedFile, Option<FinishedFile>)> {
+) -> Result<(Draft, Option<Draft>)> {
     let rows = |is_wanted: fn(u16) -> bool| {
         (0u64..)
             .zip(&spool.keys)

@@ -8,6 +8,7 @@
 
 mod cell;
 mod decode;
+mod draft;
 mod kind;
 mod manifest;
 mod parquet_file;
@@ -18,6 +19,7 @@ mod terminal;
 mod writer;
 
 pub use cell::CellType;
+pub use draft::{Draft, cannot_write, folder_of};
 pub use kind::Kind;
 pub use manifest::{Counts, FORMAT_VERSION, Manifest, Recipe, Source, SpecialIds, Split};
 pub use parquet_file::{ParquetFile, type_name};
@@ -26,4 +28,4 @@ pub use row::{IGNORE, LabelledRow, PreferenceRow, PromptRow, Row, Survey};
 pub use terminal::{
     UsageError, exit_code, json_for_terminal, note, print, printable, say, shell_word, unescaped,
 };
-pub use writer::{Encoder, FinishedFile, RowGroup, Writer, folder_of};
+pub use writer::{Encoder, RowGroup, Writer};

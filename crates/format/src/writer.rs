@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::BufWriter;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -19,9 +19,8 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use serde_json::Value;
-use tempfile::TempPath;
 
-use crate::{CellType, Kind, Manifest, Row, Survey, manifest};
+use crate::{CellType, Draft, Kind, Manifest, Row, Survey, manifest};
 
 pub(crate) const CREATED_BY: &str = "rlhf-data";
 
@@ -29,7 +28,7 @@ pub(crate) const CREATED_BY: &str = "rlhf-data";
 pub struct Writer {
     parquet: SerializedFileWriter<BufWriter<File>>,
     encoder: Encoder,
-    file: FinishedFile,
+    file: Draft,
     rows: u64,
     survey: Survey,
 }
@@ -49,17 +48,6 @@ pub struct RowGroup {
     survey: Survey,
 }
 
-/// A whole file, synced, that does not have its name yet. Dropping it removes it.
-pub struct FinishedFile {
-    hidden: TempPath,
-    path: PathBuf,
-}
-
-/// The folder that holds `path`, also when `path` is a bare name.
-pub fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
 impl Writer {
     /// `with_target` says whether a prompts file has the optional `target` column, and `others`
     /// which of its rows' other columns.
@@ -71,11 +59,7 @@ impl Writer {
         };
         let schema =
             Arc::new(Schema::new(fields.cloned().chain(others.iter().map(other)).collect::<Vec<_>>()));
-        // `make` leaves the permissions to the umask, where a plain temporary file would be private.
-        let made = tempfile::Builder::new()
-            .prefix(".rlhf-data-")
-            .make_in(folder_of(path), |path| File::create_new(path));
-        let (file, hidden) = made.with_context(|| cannot_write(path))?.into_parts();
+        let (draft, file) = Draft::create(path, ".rlhf-data-")?;
         // With an Arrow schema stored, pyarrow would show that schema's metadata and not the manifest.
         let options =
             ArrowWriterOptions::new().with_properties(properties(&schema)).with_skip_arrow_metadata(true);
@@ -88,7 +72,7 @@ impl Writer {
         Ok(Self {
             parquet,
             encoder: Encoder { schema, others: others.into(), factory: Arc::new(factory) },
-            file: FinishedFile { hidden, path: path.to_owned() },
+            file: draft,
             rows: 0,
             survey: Survey::default(),
         })
@@ -105,11 +89,11 @@ impl Writer {
             group.columns.into_iter().try_for_each(|column| column.append_to_row_group(&mut writer))?;
             writer.close()
         });
-        written.map(drop).with_context(|| cannot_write(&self.file.path))
+        written.map(drop).with_context(|| self.file.cannot_write())
     }
 
     /// Stores `manifest`, with its longest row, largest id and JSON columns taken from the rows appended.
-    pub fn finish(mut self, manifest: Manifest) -> Result<FinishedFile> {
+    pub fn finish(mut self, manifest: Manifest) -> Result<Draft> {
         let Survey { longest_row, longest_row_index, largest_id } = self.survey;
         let as_json = self.encoder.others.iter().filter(|(_, cells)| *cells == CellType::Json);
         let json_columns = as_json.map(|(name, _)| name.clone()).collect();
@@ -125,23 +109,10 @@ impl Writer {
     }
 
     /// With no manifest.
-    pub fn finish_bare(self) -> Result<FinishedFile> {
+    pub fn finish_bare(self) -> Result<Draft> {
         let synced = || -> Result<()> { Ok(self.parquet.into_inner()?.into_inner()?.sync_all()?) };
-        synced().with_context(|| cannot_write(&self.file.path))?;
+        synced().with_context(|| self.file.cannot_write())?;
         Ok(self.file)
-    }
-}
-
-impl FinishedFile {
-    /// Gives the file its name in one step, replacing whatever had it.
-    pub fn publish(self) -> Result<()> {
-        self.hidden
-            .persist(&self.path)
-            .map_err(|failure| failure.error)
-            .with_context(|| cannot_write(&self.path))?;
-        // Makes the new name outlive a power cut, on the systems that can sync a folder.
-        let _ = File::open(folder_of(&self.path)).and_then(|folder| folder.sync_all());
-        Ok(())
     }
 }
 
@@ -213,8 +184,4 @@ fn properties(schema: &Schema) -> WriterProperties {
             .set_column_compression(name.into(), Compression::SNAPPY);
     }
     properties.build()
-}
-
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }

@@ -92,7 +92,7 @@ impl ChatTemplate {
     }
 
     /// Sets the day that the template sees as today.
-    pub fn on(mut self, today: Date) -> Self {
+    fn on(mut self, today: Date) -> Self {
         self.environment.add_function("strftime_now", move |format: &str| {
             jiff::fmt::strtime::format(format, today.at(0, 0, 0, 0)).map_err(fault)
         });

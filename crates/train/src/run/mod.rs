@@ -12,7 +12,7 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_format::{folder_of, shell_word};
+use rlhf_format::{Draft, cannot_write, shell_word};
 
 pub use self::logs::{Lengths, Logs, METRICS, SAMPLES};
 use crate::settings::Settings;
@@ -116,16 +116,9 @@ pub fn resume_command(folder: &Path) -> String {
 
 /// Writes a file that is whole, the old or the new, at every moment.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    let write = || {
-        // `make` leaves the permissions to the umask, where a plain temporary file would be private.
-        let mut draft =
-            tempfile::Builder::new().prefix(DRAFT).make_in(folder_of(path), |path| File::create_new(path))?;
-        draft.write_all(bytes)?;
-        draft.as_file().sync_all()?;
-        draft.persist(path).map_err(|failure| failure.error)?;
-        sync(folder_of(path))
-    };
-    write().with_context(|| cannot_write(path))
+    let (draft, mut file) = Draft::create(path, DRAFT)?;
+    file.write_all(bytes).with_context(|| cannot_write(path))?;
+    draft.publish()
 }
 
 /// Waits until a file, or a folder's list of names, is on the disk.
@@ -147,10 +140,6 @@ fn numbered(parent: &Path, name: &str) -> Result<PathBuf> {
             made => return made.with_context(|| cannot_write(&path)).map(|()| path),
         }
     }
-}
-
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }
 
 /// Of a whole file.

@@ -10,9 +10,8 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::json::ReaderBuilder;
 use clap::Args;
 use parquet::arrow::ArrowWriter;
-use rlhf_format::{folder_of, json_for_terminal};
+use rlhf_format::{Draft, json_for_terminal};
 use serde_json::Value;
-use tempfile::TempPath;
 
 #[derive(Args)]
 pub struct OutputOptions {
@@ -26,8 +25,7 @@ pub struct OutputOptions {
 
 pub struct Output {
     sink: Sink,
-    /// The file's name while it is written, and afterwards.
-    names: Option<(TempPath, PathBuf)>,
+    draft: Option<Draft>,
 }
 
 enum Sink {
@@ -39,17 +37,14 @@ enum Sink {
 impl Output {
     /// Every row has these `columns`.
     pub fn create(options: &OutputOptions, columns: Vec<(&str, DataType)>) -> Result<Self> {
-        let Some(path) = &options.out else { return Ok(Self { sink: Sink::Standard, names: None }) };
+        let Some(path) = &options.out else { return Ok(Self { sink: Sink::Standard, draft: None }) };
         ensure!(!path.is_dir(), "{} is a folder; --out names a file", path.display());
         ensure!(
             options.force || !path.exists(),
             "{} already exists; choose another --out, or add --force to replace it",
             path.display()
         );
-        let draft = tempfile::Builder::new()
-            .prefix(".rlhf-train-")
-            .make_in(folder_of(path), |path| File::create_new(path));
-        let (file, hidden) = draft.with_context(|| format!("cannot write {}", path.display()))?.into_parts();
+        let (draft, file) = Draft::create(path, ".rlhf-train-")?;
         let sink = if path.extension().is_some_and(|ending| ending == "parquet") {
             let schema = Arc::new(Schema::new(Vec::from_iter(
                 columns.into_iter().map(|(name, kind)| Field::new(name, kind, true)),
@@ -58,7 +53,7 @@ impl Output {
         } else {
             Sink::Lines(BufWriter::new(file))
         };
-        Ok(Self { sink, names: Some((hidden, path.clone())) })
+        Ok(Self { sink, draft: Some(draft) })
     }
 
     /// Says whether anyone is still reading.
@@ -90,15 +85,13 @@ impl Output {
 
     /// Only now does a file take its name.
     pub fn finish(self) -> Result<()> {
-        let Some((hidden, path)) = self.names else { return Ok(()) };
-        let finish = || {
-            match self.sink {
-                Sink::Standard => {}
-                Sink::Lines(file) => file.into_inner()?.sync_all()?,
-                Sink::Parquet(writer, _) => writer.into_inner()?.sync_all()?,
-            }
-            anyhow::Ok(hidden.persist(&path)?)
+        let Some(draft) = self.draft else { return Ok(()) };
+        let finished = match self.sink {
+            Sink::Standard => Ok(()),
+            Sink::Lines(mut file) => file.flush().map_err(anyhow::Error::from),
+            Sink::Parquet(writer, _) => writer.close().map(drop).map_err(Into::into),
         };
-        finish().with_context(|| format!("cannot write {}", path.display()))
+        finished.with_context(|| draft.cannot_write())?;
+        draft.publish()
     }
 }
