@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::{figures, on, scratch, write_columns};
 
-const MODELS: [&str; 7] = ["llama", "mistral", "qwen2", "qwen3", "t5", "flan-t5", "bart"];
+const MODELS: [&str; 8] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "t5", "flan-t5", "bart"];
 
 /// `train` starts the last command of a case, which is the run.
 pub fn assert_every_case(train: impl Fn(&Scratch, &str) -> Run) {
