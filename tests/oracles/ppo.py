@@ -41,6 +41,7 @@ class Replay:
         assert config["no-shuffle"] and config["warmup"] == 0 and config["top-p"] == 1
         self.config, self.kl_coef = config, config["kl-coef"]
         self.scaling_scores: list[float] = []
+        self.all_scores: list[float] = []
         self.policy, self.rewards = language_model(config["model"]), Rewards(config, has_control)
         self.reference = copy.deepcopy(self.policy)
         self.value_head = value_head(config, self.policy.config.hidden_size)
@@ -91,10 +92,14 @@ class Replay:
         config = self.config
         penalty = config["truncation-penalty"] if config["truncated"] == "penalize" else 0
         scores = torch.tensor([rollout.score - (0 if rollout.finished else penalty) for rollout in rollouts])
+        self.all_scores += scores.tolist()
+        center = fmean(self.all_scores) if config.get("center-scores", config.get("reward") == "model") else 0
+        deviation = 1.0
         if config["score-scaling"] != "none":
             if config["score-scaling"] == "running" or not self.scaling_scores:
                 self.scaling_scores += scores.tolist()
-            scores /= torch.tensor(self.scaling_scores).std()
+            deviation = torch.tensor(self.scaling_scores).std().item()
+        scores = (scores - center) / deviation
         if config["score-clip"]:
             scores = scores.clamp(-config["score-clip"], config["score-clip"])
         for rollout, score in zip(rollouts, scores):

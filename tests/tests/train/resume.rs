@@ -14,7 +14,7 @@ use crate::{METHODS, figures, on, wait_until, with_held_out};
 fn stateful(method: &str) -> String {
     let online = "--kl-target 0.01 --kl-horizon 50 --unfrozen-layers 1 --save-rollouts --ppo-epochs 3";
     let own = match method {
-        "ppo" => &format!("{online} --score-scaling running"),
+        "ppo" => &format!("{online} --score-scaling running --center-scores"),
         "grpo" => &format!("{online} --lora-rank 2"),
         "reward" => "--lora-rank 2",
         _ => "",

@@ -22,9 +22,8 @@ pub fn accuracies(job: &Job, batch: &[Exchange]) -> Figures {
     if judged.is_empty() {
         return Figures::new();
     }
-    let mut rewards = job.settings.rewards.iter().chain([&job.settings.reward]);
     let is_gsm8k = job.data.file.manifest().is_some_and(|manifest| manifest.recipe.name == "gsm8k");
-    if is_gsm8k || rewards.any(|settings| settings.reward == Some(RewardName::Number)) {
+    if is_gsm8k || job.settings.is_rewarded_by(RewardName::Number) {
         return vec![(
             "accuracy",
             mean(judged.iter().filter_map(|(exchange, _)| number::is_right(exchange).ok())),

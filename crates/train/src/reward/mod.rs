@@ -36,7 +36,7 @@ use crate::method::Figures;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum RewardName {
+pub enum RewardName {
     /// A text classifier reads the prompt and the response
     Classifier,
     /// A language model answers a yes-or-no question about them

@@ -102,6 +102,10 @@ impl RewardSettings {
         !self.given().is_ok_and(|names| names.is_empty()) || self.reward.is_some()
     }
 
+    pub fn is(&self, kind: RewardName) -> bool {
+        self.reward == Some(kind)
+    }
+
     /// The names of the settings that have a value.
     pub(super) fn given(&self) -> Result<Vec<String>> {
         Ok(toml::Table::try_from(self)?.into_iter().map(|(name, _)| name).collect())

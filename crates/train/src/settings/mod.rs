@@ -23,7 +23,7 @@ pub use resume::{binding, check_unchanged, resolve_resumed};
 use crate::doctor::Doctor;
 use crate::method::{DpoSettings, GreedySettings, GrpoSettings, MethodName, OnlineSettings, PpoSettings};
 use crate::report::Compare;
-use crate::reward::RewardSettings;
+use crate::reward::{RewardName, RewardSettings};
 
 /// The key of a config that lists rewards to add up. It alone has no flag.
 pub const SUM: &str = "rewards";
@@ -76,6 +76,10 @@ impl Settings {
 
     pub fn has_reward(&self) -> bool {
         self.reward.is_given() || !self.rewards.is_empty()
+    }
+
+    pub fn is_rewarded_by(&self, kind: RewardName) -> bool {
+        self.rewards.iter().chain([&self.reward]).any(|part| part.is(kind))
     }
 
     fn default_to_model_of(&mut self, file: &PreparedFile) -> Result<()> {

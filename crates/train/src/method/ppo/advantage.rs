@@ -1,31 +1,42 @@
 //! From scores and KL to advantages and returns.
 
+use serde::{Deserialize, Serialize};
+
 use super::settings::Scaling;
 use crate::batch::Moments;
 use crate::method::online::Rollout;
+use crate::reward::RewardName;
 use crate::settings::Settings;
 
-/// Fills in the advantages and returns of the rollouts that are learned from. `scores_seen` carries
-/// the score scaling from round to round.
-pub fn estimate(
-    Settings { ppo: settings, online, .. }: &Settings,
-    kl_coef: f64,
-    scores_seen: &mut Moments,
-    rollouts: &mut [Rollout],
-) {
+/// What is carried from round to round.
+#[derive(Default, Serialize, Deserialize)]
+pub struct ScoresSeen {
+    all: Moments,
+    for_scaling: Moments,
+}
+
+/// Fills in the advantages and returns of the rollouts that are learned from.
+pub fn estimate(all_settings: &Settings, kl_coef: f64, seen: &mut ScoresSeen, rollouts: &mut [Rollout]) {
+    let Settings { ppo: settings, online, .. } = all_settings;
     let mut learned: Vec<_> = rollouts.iter_mut().filter(|rollout| rollout.is_learned).collect();
     let penalized = |rollout: &Rollout| rollout.penalized(online);
     if settings.score_scaling == Scaling::Running
-        || (settings.score_scaling == Scaling::First && scores_seen.count == 0.0)
+        || (settings.score_scaling == Scaling::First && seen.for_scaling.count == 0.0)
     {
-        *scores_seen = scores_seen.with(learned.iter().map(|rollout| penalized(rollout)));
+        seen.for_scaling = seen.for_scaling.with(learned.iter().map(|rollout| penalized(rollout)));
     }
+    seen.all = seen.all.with(learned.iter().map(|rollout| penalized(rollout)));
+    // Until the value head has learned an offset, it would pass for the merit of a response's last tokens.
+    let is_centered =
+        settings.center_scores.unwrap_or_else(|| all_settings.is_rewarded_by(RewardName::Model));
+    let center = if is_centered { seen.all.mean } else { 0.0 };
     // Scores that have never varied are left as they are.
-    let deviation = Some(scores_seen.variance().sqrt()).filter(|&deviation| deviation > 1e-8).unwrap_or(1.0);
+    let deviation =
+        Some(seen.for_scaling.variance().sqrt()).filter(|&deviation| deviation > 1e-8).unwrap_or(1.0);
     let bound = if settings.score_clip > 0.0 { settings.score_clip } else { f64::INFINITY };
 
     for rollout in &mut learned {
-        let (whole, mut scores) = (penalized(rollout), vec![0.0; rollout.tokens.len()]);
+        let (whole, mut scores) = (penalized(rollout) - center, vec![0.0; rollout.tokens.len()]);
         let scaled = (whole / deviation).clamp(-bound, bound);
         // Scaling and clipping change every part of a score alike.
         let factor = if whole == 0.0 { deviation.recip() } else { scaled / whole };

@@ -11,15 +11,14 @@ use rlhf_ops::{Array, Gradients, Tape, Value, Weights};
 use self::settings::KlPenalty;
 pub use self::settings::PpoSettings;
 use super::online::{Batch, Learned, Learner, Piece, Rollout, Token};
-use crate::batch::{Moments, backpropagate};
+use crate::batch::backpropagate;
 use crate::job::Job;
 use crate::settings::Settings;
 
 pub struct Ppo;
 
 impl Learner for Ppo {
-    /// Of the scores that others are scaled by.
-    type Memory = Moments;
+    type Memory = advantage::ScoresSeen;
 
     fn task(settings: &Settings) -> Task {
         Task::Language(Some(settings.ppo.value_head()))

@@ -26,6 +26,10 @@ pub struct PpoSettings {
     /// The value head's shape
     #[arg(long, default_value = "linear")]
     pub value_head: ValueHeadName,
+    /// Take the mean of all scores so far from each [default: with --reward model, whose zero is arbitrary]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(hide_possible_values = true)]
+    pub center_scores: Option<bool>,
     /// What scores are divided by
     #[arg(long, default_value = "none")]
     pub score_scaling: Scaling,
