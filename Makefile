@@ -33,10 +33,10 @@ test-cuda:
 	LD_LIBRARY_PATH=$$(echo $(PEERS)/nvrtc/lib/python*/site-packages/nvidia/cu13/lib) \
 	  cargo test $(CARGO_FLAGS) $(EMULATOR) --test operations --test families --test train
 
-# One at a time, because a PyTorch oracle takes several gigabytes.
+# Two at a time on any machine, because a PyTorch oracle takes several gigabytes.
 test-real: build
 	benches/peers/setup trl
-	cargo test $(CARGO_FLAGS) --test real -- --ignored --test-threads 1 --nocapture
+	cargo test $(CARGO_FLAGS) --test real -- --ignored --test-threads 2 --nocapture
 
 lint:
 	cargo fmt --check

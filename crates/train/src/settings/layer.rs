@@ -83,7 +83,7 @@ impl Layer {
                     continue;
                 }
                 Value::String(text) => text,
-                Value::Array(names) if key.contains("target") && names.iter().all(Value::is_string) => {
+                Value::Array(names) if key.starts_with("lora") && names.iter().all(Value::is_string) => {
                     Vec::from_iter(names.iter().filter_map(Value::as_str)).join(",")
                 }
                 Value::Number(_) | Value::Bool(_) => value.to_string(),
