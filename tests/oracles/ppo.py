@@ -27,7 +27,7 @@ class Rollout:
     score: float
     finished: bool
     figures: dict[str, float]
-    rewarded_token: int
+    rewarded_token: int | None
     log_probs: Any = None
     entropies: Any = None
     values: Any = None
@@ -42,6 +42,7 @@ class Replay:
         self.config, self.kl_coef = config, config["kl-coef"]
         self.scaling_scores: list[float] = []
         self.all_scores: list[float] = []
+        self.placed_scores: list[float] = []
         self.policy, self.rewards = language_model(config["model"]), Rewards(config, has_control)
         self.reference = copy.deepcopy(self.policy)
         self.value_head = value_head(config, self.policy.config.hidden_size)
@@ -93,7 +94,11 @@ class Replay:
         penalty = config["truncation-penalty"] if config["truncated"] == "penalize" else 0
         scores = torch.tensor([rollout.score - (0 if rollout.finished else penalty) for rollout in rollouts])
         self.all_scores += scores.tolist()
-        center = fmean(self.all_scores) if config.get("center-scores", config.get("reward") == "model") else 0
+        self.placed_scores += [rollout.score for rollout in rollouts if rollout.rewarded_token is not None]
+        is_centered = config.get("center-scores", config.get("reward") in ("model", "prm"))
+        center, of_placed = (
+            fmean(seen) if is_centered and seen else 0 for seen in (self.all_scores, self.placed_scores)
+        )
         deviation = 1.0
         if config["score-scaling"] != "none":
             if config["score-scaling"] == "running" or not self.scaling_scores:
@@ -104,7 +109,9 @@ class Replay:
             scores = scores.clamp(-config["score-clip"], config["score-clip"])
         for rollout, score in zip(rollouts, scores):
             rewards = -self.kl_coef * rollout.kl
-            rewards[rollout.rewarded_token] += score
+            placed = 0 if rollout.rewarded_token is None else (rollout.score - of_placed) / deviation
+            rewards[rollout.rewarded_token or 0] += placed
+            rewards[-1] += score - placed
             errors = rewards + config["gamma"] * torch.cat([rollout.values[1:], torch.zeros(1)]) - rollout.values
             decay = (config["gamma"] * config["lambda"]) ** torch.arange(len(errors))
             rollout.advantages = torch.stack([errors[at:] @ decay[: len(errors) - at] for at in range(len(errors))])

@@ -102,7 +102,7 @@ class RewardModel:
 
 
 class Steps:
-    """`place` is where in the last response its value was earned, in characters."""
+    """`place` is where in the last response its value was earned: in characters, or -1 for its end."""
 
     def __init__(self, part: dict[str, Any]) -> None:
         self.part, name, self.place = part, part["reward-model"], None
@@ -119,7 +119,7 @@ class Steps:
             if step[1].strip():
                 ids += encode(step[1]) + encode(self.model.config.step_separator)
                 chance = self.model(torch.tensor([ids])).logits[0, -1].softmax(-1)[1].item()
-                steps.append((chance, step.end() if step[2] else None))
+                steps.append((chance, step.end() if step[2] else -1))
         lowest, place = min(steps, key=lambda step: step[0], default=(0.0, None))
         if self.part["step-aggregation"] == "product" and steps:
             lowest, place = math.prod(chance for chance, _ in steps), None
@@ -137,11 +137,11 @@ class Rewards:
             for part in config.get("rewards", [config])
         ]
 
-    def rewarded_token(self, response_ids: list[int]) -> int:
+    def rewarded_token(self, response_ids: list[int]) -> int | None:
         """Of the response that was scored last, by a run's only reward."""
         place = getattr(self.parts[0], "place", None)
-        if place is None:
-            return -1
+        if place is None or place < 0:
+            return place
         start = self.decode(response_ids)[:place]
         return next(at for at in range(len(response_ids)) if self.decode(response_ids[: at + 1]).startswith(start))
 

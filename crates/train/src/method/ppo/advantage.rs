@@ -12,6 +12,7 @@ use crate::settings::Settings;
 #[derive(Default, Serialize, Deserialize)]
 pub struct ScoresSeen {
     all: Moments,
+    placed: Moments,
     for_scaling: Moments,
 }
 
@@ -26,10 +27,14 @@ pub fn estimate(all_settings: &Settings, kl_coef: f64, seen: &mut ScoresSeen, ro
         seen.for_scaling = seen.for_scaling.with(learned.iter().map(|rollout| penalized(rollout)));
     }
     seen.all = seen.all.with(learned.iter().map(|rollout| penalized(rollout)));
-    // Until the value head has learned an offset, it would pass for the merit of a response's last tokens.
-    let is_centered =
-        settings.center_scores.unwrap_or_else(|| all_settings.is_rewarded_by(RewardName::Model));
-    let center = if is_centered { seen.all.mean } else { 0.0 };
+    seen.placed =
+        seen.placed.with(learned.iter().flat_map(|rollout| &rollout.placed).map(|&(_, amount)| amount));
+    // Until the value head has learned an offset, it would pass for the merit of the tokens just before it.
+    let is_offset =
+        || [RewardName::Model, RewardName::Prm].into_iter().any(|kind| all_settings.is_rewarded_by(kind));
+    let is_centered = settings.center_scores.unwrap_or_else(is_offset);
+    let [center, center_of_placed] =
+        [seen.all, seen.placed].map(|seen| if is_centered { seen.mean } else { 0.0 });
     // Scores that have never varied are left as they are.
     let deviation =
         Some(seen.for_scaling.variance().sqrt()).filter(|&deviation| deviation > 1e-8).unwrap_or(1.0);
@@ -40,7 +45,10 @@ pub fn estimate(all_settings: &Settings, kl_coef: f64, seen: &mut ScoresSeen, ro
         let scaled = (whole / deviation).clamp(-bound, bound);
         // Scaling and clipping change every part of a score alike.
         let factor = if whole == 0.0 { deviation.recip() } else { scaled / whole };
-        rollout.placed.iter().for_each(|&(token, amount)| scores[token] += amount * factor);
+        rollout
+            .placed
+            .iter()
+            .for_each(|&(token, amount)| scores[token] += (amount - center_of_placed) * factor);
         scores[rollout.tokens.len() - 1] += scaled - scores.iter().sum::<f64>();
         let (mut next_value, mut advantage) = (0.0, 0.0);
         for (token, score) in rollout.tokens.iter_mut().zip(scores).rev() {

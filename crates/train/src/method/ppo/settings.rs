@@ -26,7 +26,7 @@ pub struct PpoSettings {
     /// The value head's shape
     #[arg(long, default_value = "linear")]
     pub value_head: ValueHeadName,
-    /// Take the mean of all scores so far from each [default: with --reward model, whose zero is arbitrary]
+    /// Take the mean of all scores so far from each [default: with --reward model or prm]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(hide_possible_values = true)]
     pub center_scores: Option<bool>,
