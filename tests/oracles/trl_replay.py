@@ -105,6 +105,8 @@ def replay(run: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         trainer = trainers.build(starting_model(run, settings), rows, settings, folder)
         disable_dropout(trainer.model)
+        # transformers drops the gradient of the padding token's embedding, even where that token ends a turn.
+        trainer.model.get_input_embeddings().padding_idx = None
         trainer.train()
     steps = [
         {name: line[name] for name in ("loss", "grad_norm")} for line in trainer.state.log_history if "loss" in line

@@ -194,6 +194,11 @@ impl Run {
                 None => self.0.env_remove(name),
             };
         }
+        // Python's client overflows on a wait of over 24 days, whenever it has to connect anew.
+        const WAIT: &str = "HF_HUB_ETAG_TIMEOUT";
+        if let Some(seconds) = std::env::var(WAIT).ok().and_then(|text| text.parse::<u64>().ok()) {
+            self.0.env(WAIT, seconds.min(24 * 3600).to_string());
+        }
         self
     }
 
@@ -219,9 +224,18 @@ impl Run {
     /// Asserts success, and gives the most resident memory in bytes.
     #[track_caller]
     pub fn peak_bytes(mut self) -> f64 {
-        let usage = wait4::Wait4::wait4(self.0.stdout(std::process::Stdio::null()).spawn().unwrap()).unwrap();
-        assert!(usage.status.success(), "{:?}", self.0);
-        usage.rusage.maxrss as f64
+        // What the system reports at a child's end starts from its parent's peak, which other tests raise.
+        let (mut child, mut kilobytes) = (self.0.stdout(std::process::Stdio::null()).spawn().unwrap(), 0.0);
+        while child.try_wait().unwrap().is_none() {
+            let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
+            let peak = status
+                .split_once("VmHWM:")
+                .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
+            kilobytes = peak.unwrap_or(kilobytes);
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
+        assert!(child.wait().unwrap().success() && kilobytes > 0.0, "{:?}", self.0);
+        kilobytes * 1024.0
     }
 
     /// Asserts success.
