@@ -21,7 +21,7 @@ fn run(page: &str) -> Option<Scratch> {
 #[ignore = "needs the hub and the corpus"]
 fn sft_a_reward_model_and_ppo_follow_one_another() {
     run("docs/tutorial-rlhf.md")
-        .inspect(|scratch| assert!(scratch.path("ppo/adapter/adapter_config.json").exists()));
+        .inspect(|scratch| assert!(scratch.path("reward/adapter/adapter_config.json").exists()));
 }
 
 #[test]
