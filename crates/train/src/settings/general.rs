@@ -88,8 +88,7 @@ pub struct OptimizerSettings {
     #[arg(long, value_name = "N", value_parser = count)]
     pub piece_tokens: Option<usize>,
     /// Compute each layer again in the backward pass, rather than keep its activations [default: if memory needs it]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    #[arg(visible_alias = "gradient-checkpointing", hide_possible_values = true)]
+    #[arg(long, optional_switch(), visible_alias = "gradient-checkpointing")]
     pub recompute: Option<bool>,
     /// Generate in waves whose cache stays under this size [default: 1024 on a CPU and an eighth of a GPU, or what memory allows]
     #[arg(long, value_name = "N", value_parser = count)]

@@ -60,19 +60,24 @@ pub fn count_or_zero(text: &str) -> Result<usize, String> {
 
 /// Lets `--flag=false` undo what a preset or a config turned on.
 pub trait Switch {
+    /// For a setting whose default depends on others.
+    fn optional_switch(self) -> Self;
+
     fn switch(self, default: bool) -> Self;
 }
 
 impl Switch for Arg {
-    fn switch(self, default: bool) -> Self {
+    fn optional_switch(self) -> Self {
         self.action(ArgAction::Set)
             .num_args(0..=1)
             .require_equals(true)
             .value_name("BOOL")
             .default_missing_value("true")
-            .default_value(default.to_string())
-            .hide_default_value(true)
             .hide_possible_values(true)
+    }
+
+    fn switch(self, default: bool) -> Self {
+        self.optional_switch().default_value(default.to_string()).hide_default_value(true)
     }
 }
 

@@ -3,7 +3,7 @@ use rlhf_models::ValueHead;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::settings::value::{not_negative, positive, zero_to_one};
+use crate::settings::value::{Switch, not_negative, positive, zero_to_one};
 
 #[derive(Args, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -27,8 +27,7 @@ pub struct PpoSettings {
     #[arg(long, default_value = "linear")]
     pub value_head: ValueHeadName,
     /// Take the mean of all scores so far from each [default: with --reward model or prm]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    #[arg(hide_possible_values = true)]
+    #[arg(long, optional_switch())]
     pub center_scores: Option<bool>,
     /// What scores are divided by
     #[arg(long, default_value = "none")]
