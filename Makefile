@@ -3,16 +3,21 @@ CARGO_FLAGS := --release --workspace --locked
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
 export PEERS ?= $(HOME)/.cache/rlhf-peers
 EMULATOR := --features rlhf-train/emulator,rlhf-tests/emulator,rlhf-models/emulator
+MPI := --features rlhf-train/mpi,rlhf-tests/mpi
 DEMO := runs/demo
 
-.PHONY: build cuda gpu-bundle demo test test-cuda test-real lint bench experiments schemas fixtures
+.PHONY: build cuda mpi gpu-bundle demo test test-cuda test-mpi test-real lint bench experiments schemas fixtures
 
 build:
-	cargo build $(CARGO_FLAGS) $(if $(filter cuda gpu-bundle,$(MAKECMDGOALS)),--features rlhf-train/cuda)
+	cargo build $(CARGO_FLAGS) $(if $(filter cuda gpu-bundle,$(MAKECMDGOALS)),--features rlhf-train/cuda) \
+	  $(if $(filter mpi,$(MAKECMDGOALS)),--features rlhf-train/mpi)
 
 # Needs no CUDA toolkit: the libraries are found, and the kernels compiled, when the program runs.
 # Beside another target, as in `make cuda demo`, it applies to that too.
 cuda: build
+
+# Needs an MPI with its headers, and libclang. `make cuda mpi` is for several GPUs.
+mpi: build
 
 gpu-bundle: cuda
 	benches/peers/setup trl
@@ -33,6 +38,11 @@ test-cuda:
 	LD_LIBRARY_PATH=$$(echo $(PEERS)/nvrtc/lib/python*/site-packages/nvidia/cu13/lib) \
 	  cargo test $(CARGO_FLAGS) $(EMULATOR) --test operations --test families --test train
 
+# Needs Open MPI, and for two hosts iproute2 and root.
+test-mpi:
+	cargo build $(CARGO_FLAGS) $(EMULATOR) $(MPI)
+	cargo test $(CARGO_FLAGS) $(EMULATOR) $(MPI) --test train -- cluster launcher
+
 # Two at a time on any machine, because a PyTorch oracle takes several gigabytes.
 test-real: build
 	benches/peers/setup trl
@@ -42,7 +52,7 @@ lint:
 	cargo fmt --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	cargo clippy $(CARGO_FLAGS) --features rlhf-train/cuda -- -D warnings
-	cargo clippy $(CARGO_FLAGS) $(EMULATOR) --all-targets -- -D warnings
+	cargo clippy $(CARGO_FLAGS) $(EMULATOR) $(MPI) --all-targets -- -D warnings
 	benches/peers/setup lint
 	$(PEERS)/lint/bin/ruff check
 	$(PEERS)/lint/bin/ruff format --check

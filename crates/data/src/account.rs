@@ -62,12 +62,7 @@ impl Account {
     pub fn total<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut all = Self::default();
         for Self { counts, unused, layouts, unknown_characters, errors, notes, .. } in parts {
-            all.counts.read += counts.read;
-            all.counts.written += counts.written;
-            all.counts.held_out += counts.held_out;
-            all.counts.repeated += counts.repeated;
-            add(&mut all.counts.dropped, counts.dropped.clone());
-            add(&mut all.counts.shortened, counts.shortened.clone());
+            all.counts.add(counts);
             add(&mut all.layouts, layouts.clone());
             add(&mut all.notes, notes.clone());
             all.unused.extend(unused.iter().cloned());

@@ -14,6 +14,7 @@ use crate::recipe::{
     Bbh, BbhOptions, Gsm8k, Imdb, ImdbOptions, Preference, PreferenceOptions, Prompts, PromptsOptions, Sft,
     Sql, Stepwise, StepwiseOptions,
 };
+use crate::shard::Shard;
 use crate::sieve::Dedup;
 
 /// Turns datasets into tokenized Parquet for rlhf-train.
@@ -111,10 +112,14 @@ pub struct Common {
     #[arg(long, value_name = "X")]
     #[serde(skip)]
     pub model: Option<String>,
-    /// The file to write; held-out rows go to its sibling, NAME.eval.parquet
-    #[arg(long, value_name = "FILE", default_value = "out.parquet")]
+    /// The file to write; held-out rows go to its sibling, NAME.eval.parquet [default: out.parquet; with --shard, the folder shards/]
+    #[arg(long, value_name = "FILE")]
     #[serde(skip)]
-    pub out: PathBuf,
+    out: Option<PathBuf>,
+    /// Write only the Ith of N parts of the rows, counted from 0. --out may then name a folder for all of them
+    #[arg(long, value_name = "I/N")]
+    #[serde(skip)]
+    pub shard: Option<Shard>,
     /// Rows to hold out; 0 for none [default: the recipe's rule]
     #[arg(long, value_name = "N")]
     pub eval_rows: Option<u64>,
@@ -169,6 +174,17 @@ pub struct Common {
 }
 
 impl Common {
+    /// The file to write.
+    pub fn out(&self) -> PathBuf {
+        let Some(shard) = self.shard else { return self.out.clone().unwrap_or("out.parquet".into()) };
+        let out = self.out.clone().unwrap_or("shards".into());
+        if out.is_dir() || out.extension().is_none_or(|ending| ending != "parquet") {
+            out.join(shard.file_name())
+        } else {
+            out
+        }
+    }
+
     pub fn reads_own_dataset(&self) -> bool {
         self.input.is_empty() && self.mix.is_none() && !self.sample
     }

@@ -13,6 +13,7 @@ use crate::dropped::{DroppedRows, Origin};
 use crate::encode::Inexpressible;
 use crate::in_order::InOrder;
 use crate::recipe::{Kept, Outcome, Recipe, Setup};
+use crate::shard::{Others, Screen};
 use crate::sources::Source;
 use crate::spool::Spool;
 
@@ -55,6 +56,7 @@ pub struct Converter<'a, R> {
 }
 
 struct Converted {
+    is_own: bool,
     outcome: Outcome,
     origin: Option<Box<Origin>>,
     /// Filled in for a chunk's first row.
@@ -62,10 +64,23 @@ struct Converted {
 }
 
 impl<R: Recipe> Converter<'_, R> {
-    fn chunk(&self, chunk: &Chunk, selection: &Selection) -> Result<Vec<Converted>> {
-        chunk.visit(selection, |row, visit| {
+    /// `first_row` counts all rows read.
+    fn chunk(
+        &self,
+        (chunk, first_row): (&Chunk, u64),
+        selection: &Selection,
+        screen: Option<&Screen>,
+    ) -> Result<Vec<Converted>> {
+        let others = screen.map_or(Others::All, |screen| screen.enter(chunk, first_row));
+        let is_own = |row| screen.is_none_or(|screen| screen.shard.owns(first_row + row as u64));
+        let rows = Vec::from_iter((0..chunk.rows()).filter(|&row| others != Others::None || is_own(row)));
+        chunk.visit(&rows, selection, |row, visit| {
+            let highest_key = match others {
+                Others::UpTo(key) if !is_own(row) => key,
+                _ => u64::MAX,
+            };
             let (record, converted) = match visit {
-                Visit::Row(record) => (Some(record), self.recipe.convert(record, self.setup)),
+                Visit::Row(record) => (Some(record), self.recipe.convert(record, self.setup, highest_key)),
                 Visit::Rejected(record) => (Some(record), Ok(Outcome::Dropped("rejected by --where"))),
                 Visit::Malformed(error) => (None, Err(error)),
             };
@@ -92,17 +107,30 @@ impl<R: Recipe> Converter<'_, R> {
                 })
             };
             Ok(Converted {
+                is_own: is_own(row),
                 outcome,
-                origin: self.lists_dropped.then(origin),
+                origin: (self.lists_dropped && is_own(row)).then(origin),
                 unused: unused.map(String::from).collect(),
             })
         })
     }
 
     /// Makes a collector for the rows of one split, which takes at most `most`.
-    pub fn collector(&self, spool: Spool, most: u64, is_held_out: bool) -> Collector<'_> {
+    pub fn collector<'a>(
+        &'a self,
+        spool: Spool,
+        most: u64,
+        is_held_out: bool,
+        screen: Option<&'a Screen>,
+    ) -> Collector<'a> {
         let (mut finish, mut judge) = (self.recipe.finisher(self.setup), self.setup.sieve.judge(is_held_out));
-        Collector { spool, most, finish: Box::new(move |kept| finish(kept).map(|()| judge(kept))) }
+        Collector {
+            spool,
+            most,
+            screen,
+            rows_read: 0,
+            finish: Box::new(move |kept| finish(kept).map(|()| judge(kept))),
+        }
     }
 
     /// Converts an input's rows until they end or the collector is full.
@@ -114,6 +142,7 @@ impl<R: Recipe> Converter<'_, R> {
         mut dropped: Option<&mut DroppedRows>,
     ) -> Result<()> {
         let (bar, selection) = (reading.bar(), &reading.selection);
+        let (screen, mut rows_read) = (collector.screen, collector.rows_read);
         let mut take = |rows: Result<Vec<Converted>>| {
             for row in rows? {
                 if collector.is_full() {
@@ -128,7 +157,13 @@ impl<R: Recipe> Converter<'_, R> {
             let mut jobs = InOrder::new(scope);
             for chunk in reading.chunks {
                 bar.inc(chunk.stored_bytes);
-                if jobs.push(move || self.chunk(&chunk, selection)).map(&mut take).transpose()? == Some(false)
+                let first_row = rows_read;
+                rows_read += chunk.rows() as u64;
+                if jobs
+                    .push(move || self.chunk((&chunk, first_row), selection, screen))
+                    .map(&mut take)
+                    .transpose()?
+                    == Some(false)
                 {
                     return Ok(false);
                 }
@@ -140,6 +175,7 @@ impl<R: Recipe> Converter<'_, R> {
             }
             anyhow::Ok(true)
         })?;
+        collector.rows_read = rows_read;
         // An early end need not wait for standard input to close.
         if is_whole {
             reading.reader.join().map_err(|_| anyhow!("reading {} stopped unexpectedly", reading.name))??;
@@ -155,6 +191,8 @@ type Finish<'a> = Box<dyn FnMut(&mut Kept) -> Result<Option<&'static str>> + 'a>
 pub struct Collector<'a> {
     pub spool: Spool,
     most: u64,
+    screen: Option<&'a Screen>,
+    rows_read: u64,
     finish: Finish<'a>,
 }
 
@@ -169,12 +207,15 @@ impl Collector<'_> {
         account: &mut Account,
         dropped: Option<&mut DroppedRows>,
     ) -> Result<()> {
-        let Converted { mut outcome, origin, unused } = row;
+        let Converted { is_own, mut outcome, origin, unused } = row;
         account.unused.extend(unused);
         if let Outcome::Kept(kept) = &mut outcome {
             match (self.finish)(kept)? {
                 Some(reason) => outcome = Outcome::Dropped(reason),
-                None => self.spool.push(kept).context("cannot write a temporary file beside --out")?,
+                None => {
+                    self.spool.push(kept, is_own).context("cannot write a temporary file beside --out")?;
+                    self.screen.iter().for_each(|screen| screen.keep(kept.key, &self.spool));
+                }
             }
         }
         if let (Some(dropped), Some(reason), Some(origin)) = (dropped, outcome.reason(), origin) {
@@ -182,7 +223,9 @@ impl Collector<'_> {
                 if let Outcome::Skipped { error, .. } = &outcome { Some(error.as_str()) } else { None };
             dropped.push(reason, error, &origin)?;
         }
-        account.count(outcome);
+        if is_own {
+            account.count(outcome);
+        }
         Ok(())
     }
 }

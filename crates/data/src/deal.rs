@@ -5,14 +5,16 @@ use rand_pcg::Pcg64;
 
 use crate::account::Account;
 use crate::split::HeldOut;
+use crate::spool::Spool;
 
 /// In place of a number of copies in the training file.
 pub const HELD_OUT: u16 = u16::MAX;
 
 /// Each row's copies. `parts` has each source's end among the rows, its weight and its account.
+/// Other shards' rows have none, and held-out rows count only where this one `writes_held_out`.
 pub fn deal<'a>(
-    keys: &[u64],
-    held_out: &HeldOut,
+    Spool { keys, is_own, .. }: &Spool,
+    (held_out, writes_held_out): (&HeldOut, bool),
     parts: impl Iterator<Item = (usize, f64, &'a mut Account)>,
     seed: u64,
 ) -> Vec<u16> {
@@ -23,9 +25,10 @@ pub fn deal<'a>(
         .collect();
     let (mut start, mut random) = (0, Pcg64::seed_from_u64(seed));
     for (end, weight, account) in parts {
-        let rows = &mut copies[std::mem::replace(&mut start, end)..end];
+        let (rows, is_own) = (&mut copies[start..end], &is_own[start..end]);
+        start = end;
         let training = rows.iter().filter(|&&copies| copies != HELD_OUT).count() as u64;
-        let (written, held) = ((weight * training as f64).round() as u64, rows.len() as u64 - training);
+        let written = (weight * training as f64).round() as u64;
         // Every row is written as often, and a seeded choice of just enough rows once more.
         let (each, mut extra) = (written / training.max(1), written % training.max(1));
         for (copies, left) in rows.iter_mut().filter(|copies| **copies != HELD_OUT).zip((1..=training).rev())
@@ -34,9 +37,23 @@ pub fn deal<'a>(
             extra -= u64::from(is_chosen);
             *copies = each as u16 + u16::from(is_chosen);
         }
-        (account.counts.written, account.counts.held_out) = (written, held);
-        account.counts.repeated = written.saturating_sub(training);
-        account.drop("left out for a weight under 1", training.saturating_sub(written));
+        let (counts, mut left_out) = (&mut account.counts, 0);
+        for (copies, &is_own) in rows.iter_mut().zip(is_own) {
+            match *copies {
+                HELD_OUT => {
+                    counts.read = counts.read + u64::from(writes_held_out) - u64::from(is_own);
+                    counts.held_out += u64::from(writes_held_out);
+                    *copies = if writes_held_out { HELD_OUT } else { 0 };
+                }
+                _ if !is_own => *copies = 0,
+                0 => left_out += 1,
+                some => {
+                    counts.written += u64::from(some);
+                    counts.repeated += u64::from(some - 1);
+                }
+            }
+        }
+        account.drop("left out for a weight under 1", left_out);
     }
     copies
 }

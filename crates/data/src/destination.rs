@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_format::{Draft, PreparedFile, Split, folder_of, held_out_path};
 
+use crate::shard::Shard;
+
 pub struct Destination {
     pub path: PathBuf,
     pub sibling: PathBuf,
@@ -15,10 +17,20 @@ pub struct Destination {
 
 impl Destination {
     /// Fails, before any work is done, if writing would destroy something that is not ours.
-    pub fn check(path: &Path, inputs: &[&PathBuf], force: bool) -> Result<Self> {
+    pub fn check(path: &Path, shard: Option<Shard>, inputs: &[&PathBuf], force: bool) -> Result<Self> {
         let sibling = held_out_path(path);
         let replaces = check_one(path, Split::Train, inputs, force)?;
         check_one(&sibling, Split::HeldOut, inputs, force)?;
+        let there = PreparedFile::open_one(path).ok().and_then(|file| file.manifest()?.shard.clone());
+        if let Some((ours, there)) = shard.zip(there) {
+            ensure!(
+                force || there.count != ours.count || there.index == ours.index,
+                "{} is shard {}/{}; give each shard its own --out, or name a folder",
+                path.display(),
+                there.index,
+                there.count
+            );
+        }
         Ok(Self { path: path.into(), sibling, replaces })
     }
 
@@ -56,7 +68,7 @@ fn check_one(path: &Path, split: Split, inputs: &[&PathBuf], force: bool) -> Res
         return Ok(None);
     }
     let name = path.display();
-    let file = PreparedFile::open(path).ok().filter(PreparedFile::is_untouched);
+    let file = PreparedFile::open_one(path).ok().filter(PreparedFile::is_untouched);
     match file.as_ref().and_then(|file| Some((file.rows(), file.manifest()?))) {
         Some((rows, manifest)) if force || manifest.split == split => {
             let (kind, recipe, model) = (manifest.kind, &manifest.recipe.name, &manifest.model);

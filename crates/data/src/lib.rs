@@ -18,6 +18,7 @@ mod numpy_random;
 mod prepare;
 mod recipe;
 mod shaped;
+mod shard;
 mod sieve;
 mod sources;
 mod split;

@@ -16,6 +16,7 @@ use crate::deal::deal;
 use crate::destination::Destination;
 use crate::dropped::DroppedRows;
 use crate::recipe::{Plan, Recipe, Setup};
+use crate::shard::Screen;
 use crate::sieve::{Benchmark, Sieve};
 use crate::sources::{Source, sources};
 use crate::split::HeldOut;
@@ -48,7 +49,7 @@ pub fn prepare<R: Recipe>(options: &R::Options, common: &Common) -> Result<()> {
     let inputs = sources.iter().chain(&eval_source).flat_map(|source| &source.inputs).chain(&benchmarks);
     let template = plan.chat.and_then(|chat| chat.chat_template.as_ref());
     let paths: Vec<&PathBuf> = inputs.flat_map(Input::paths).chain(&common.mix).chain(template).collect();
-    let destination = Destination::check(&common.out, &paths, common.force)?;
+    let destination = Destination::check(&common.out(), common.shard, &paths, common.force)?;
     let dropped =
         common.dropped.as_ref().map(|path| DroppedRows::create(path, &paths, &destination, common.force));
     let mut dropped = dropped.transpose()?;
@@ -64,10 +65,14 @@ pub fn prepare<R: Recipe>(options: &R::Options, common: &Common) -> Result<()> {
         skips_malformed: common.skip_malformed,
         lists_dropped: dropped.is_some(),
     };
+    let screen = screen::<R>(&plan, common, &sources, eval_source.is_some());
     let folder = destination.make_folder()?;
-    let mut convert = |sources: Vec<Source>, most, is_held_out| {
+    let mut convert = |sources: Vec<Source>, most, is_held_out: bool| {
         let spool = Spool::new(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
-        let (mut collector, mut parts) = (converter.collector(spool, most, is_held_out), Vec::new());
+        let (mut collector, mut parts) = (
+            converter.collector(spool, most, is_held_out, screen.as_ref().filter(|_| !is_held_out)),
+            Vec::new(),
+        );
         for mut source in sources {
             let (mut account, inputs) = (Account::default(), std::mem::take(&mut source.inputs));
             let mut readings = started
@@ -96,7 +101,7 @@ pub fn prepare<R: Recipe>(options: &R::Options, common: &Common) -> Result<()> {
     };
     let (spool, mut parts) = convert(sources, u64::MAX, false)?;
     let most = common.eval_rows.unwrap_or(plan.held_out.most_of_input());
-    let (eval_spool, mut eval_parts) =
+    let (mut eval_spool, mut eval_parts) =
         eval_source.map(|source| convert(vec![source], most, true)).transpose()?.unzip();
     dropped.map_or(Ok(()), DroppedRows::publish)?;
     let source = Vec::from_iter(parts.iter().map(|part| part.name.as_str())).join(", ");
@@ -111,19 +116,39 @@ pub fn prepare<R: Recipe>(options: &R::Options, common: &Common) -> Result<()> {
         Some(_) => HeldOut::From(spool.keys.len()),
         None => HeldOut::choose(plan.held_out, common.eval_rows, &spool.keys)?,
     };
+    let recipe_record = format::Recipe { name: R::NAME.into(), options: describe(options, &plan, common)? };
+    let mix = common.mix.as_ref().map(std::fs::read).transpose()?;
+    let shard = screen.map(|screen| {
+        let of_tokens = (setup.tokenizer.fingerprint(), setup.max_length);
+        let command =
+            (json!(recipe_record).to_string(), mix, of_tokens, eval_spool.as_ref().map(Spool::fingerprint));
+        format::Shard {
+            index: screen.shard.index,
+            count: screen.shard.count,
+            set: screen.set(&spool, command),
+        }
+    });
+    let writes_held_out = shard.as_ref().is_none_or(|shard| shard.index == 0);
+    if !writes_held_out {
+        (eval_spool, eval_parts) = (None, None);
+    }
     let copies = deal(
-        &spool.keys,
-        &held_out,
+        &spool,
+        (&held_out, writes_held_out),
         parts.iter_mut().map(|part| (part.end, part.weight, &mut part.account)),
         common.seed,
     );
     parts.extend(eval_parts.into_iter().flatten());
     let mut account = accounts(&parts);
-    ensure!(account.counts.written > 0, "no rows are left of {source}: {}", account.explain_emptiness());
+    ensure!(
+        account.counts.written > 0 || shard.is_some(),
+        "no rows are left of {source}: {}",
+        account.explain_emptiness()
+    );
     parts.retain(|_| common.mix.is_some());
 
-    let recipe_record = format::Recipe { name: R::NAME.into(), options: describe(options, &plan, common)? };
-    let mut manifest = manifest(R::KIND, recipe_record, source, &setup, &account, &parts);
+    let mut manifest =
+        Manifest { shard, ..manifest(R::KIND, recipe_record, source, &setup, &account, &parts) };
     if let Some(encoder) = recipe.encoder() {
         let (template, end) = encoder.template_and_end(|note| account.has_note(note), &setup)?;
         (manifest.chat_template, manifest.special_ids.end_of_turn) = (template, Some(end));
@@ -132,9 +157,34 @@ pub fn prepare<R: Recipe>(options: &R::Options, common: &Common) -> Result<()> {
     let (training, sibling) = write(spool, &copies, eval_spool, manifest, &destination, &mut account)?;
     destination.publish(training, sibling)?;
     report(&destination, &account, &parts);
-    let path = shell_word(&destination.path.display().to_string());
-    say(&format!("next: rlhf-train --data {path}{flags}"));
+    let (when, data) = match common.shard {
+        Some(shard) => (format!(", once all {} shards are there", shard.count), folder),
+        None => (String::new(), &*destination.path),
+    };
+    say(&format!("next{when}: rlhf-train --data {}{flags}", shell_word(&data.display().to_string())));
     Ok(())
+}
+
+fn screen<R: Recipe>(
+    plan: &Plan,
+    common: &Common,
+    sources: &[Source],
+    has_eval_input: bool,
+) -> Option<Screen> {
+    let rule = Some(plan.held_out).filter(|_| !has_eval_input && common.eval_rows != Some(0));
+    let is_drawn = sources.iter().any(|source| source.weight.fract() != 0.0);
+    let screen = Screen::new(
+        common.shard?,
+        rule,
+        common.eval_rows,
+        R::IS_SEQUENTIAL || common.dedup.is_some() || is_drawn,
+    );
+    if screen.saves_no_time() {
+        note(
+            "each shard converts the whole input, because this recipe, --dedup or a weight makes rows depend on others",
+        );
+    }
+    Some(screen)
 }
 
 fn report(destination: &Destination, account: &Account, parts: &[Part]) {
@@ -186,6 +236,7 @@ fn manifest(
         chat_template: None,
         json_columns: Vec::new(),
         sources: parts.iter().map(part).collect(),
+        shard: None,
     }
 }
 

@@ -20,7 +20,30 @@ pub enum Rule {
     Share,
 }
 
+/// [`Rule::Share`] holds out one row in this many, up to so many.
+const SHARE: u64 = 50;
+const MOST_OF_SHARE: u64 = 1000;
+
+/// With this many rows, more would not change how many are held out, which is at most `count`.
+pub fn rows_that_settle(count: u64) -> usize {
+    count.saturating_mul(5).saturating_add(1).max(SHARE * MOST_OF_SHARE) as usize
+}
+
+/// How many of the smallest keys `count` held-out rows are chosen from.
+pub fn candidates(count: u64) -> usize {
+    count.saturating_mul(2).saturating_add(1024) as usize
+}
+
 impl Rule {
+    /// The most rows that it chooses by their keys.
+    pub fn most_by_key(self) -> u64 {
+        match self {
+            Rule::Seeded(count) => count,
+            Rule::Share => MOST_OF_SHARE,
+            Rule::TestSplit(_) | Rule::Last(_) | Rule::LastFifth => 0,
+        }
+    }
+
     /// The most rows that it takes from a held-out input.
     pub fn most_of_input(self) -> u64 {
         match self {
@@ -44,7 +67,7 @@ impl HeldOut {
         let by_rule = match rule {
             Rule::TestSplit(count) | Rule::Last(count) | Rule::Seeded(count) => count.min(rows / 5),
             Rule::LastFifth => rows - (rows * 4 / 5).max(1),
-            Rule::Share => rows.div_ceil(50).min(1000).min(rows / 5),
+            Rule::Share => rows.div_ceil(SHARE).min(MOST_OF_SHARE).min(rows / 5),
         };
         let count = asked.unwrap_or(by_rule);
         ensure!(count < rows, "--eval-rows {count} leaves nothing to train on: only {rows} rows were kept");
@@ -64,7 +87,7 @@ impl HeldOut {
 
 /// The smallest keys whose rows add up to `count`, passing over any that would go beyond it.
 fn smallest_keys(keys: &[u64], count: u64) -> HashSet<u64> {
-    let candidates = 2 * count as usize + 1024;
+    let candidates = candidates(count);
     let mut rows_by_key = BTreeMap::<u64, u64>::new();
     let mut ceiling = u64::MAX;
     for &key in keys {

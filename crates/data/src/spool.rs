@@ -19,6 +19,8 @@ pub struct Spool {
     hash: Xxh3Default,
     /// Each row's [`Kept::key`].
     pub keys: Vec<u64>,
+    /// Whether each row is of this shard.
+    pub is_own: Vec<bool>,
     /// The rows that lost labels, ascending.
     pub cut_rows: Vec<u64>,
     pub has_targets: bool,
@@ -33,13 +35,15 @@ impl Spool {
             file,
             hash: Xxh3Default::new(),
             keys: Vec::new(),
+            is_own: Vec::new(),
             cut_rows: Vec::new(),
             has_targets: false,
             others: Vec::new(),
         })
     }
 
-    pub fn push(&mut self, kept: &Kept) -> io::Result<()> {
+    pub fn push(&mut self, kept: &Kept, is_own: bool) -> io::Result<()> {
+        self.is_own.push(is_own);
         self.cut_rows.extend(kept.lost_labels.then_some(self.keys.len() as u64));
         self.keys.push(kept.key);
         match &kept.row {

@@ -44,7 +44,10 @@ pub fn write(
     };
     account.overlap = overlap(trained.map(|(_, &key)| key), &held_keys);
     let rows_hash = spool.fingerprint() ^ eval_spool.as_ref().map_or(0, Spool::fingerprint).rotate_left(1);
-    manifest.id = format!("{:032x}", rows_hash ^ xxhash_rust::xxh3::xxh3_128(bytemuck::cast_slice(copies)));
+    manifest.id = match &manifest.shard {
+        Some(shard) => format!("{}-{}", shard.set, shard.index),
+        None => format!("{:032x}", rows_hash ^ xxhash_rust::xxh3::xxh3_128(bytemuck::cast_slice(copies))),
+    };
 
     let kind = manifest.kind;
     let with_target = spool.has_targets || eval_spool.as_ref().is_some_and(|spool| spool.has_targets);
@@ -68,7 +71,7 @@ pub fn write(
         }
         anyhow::Ok((training.into_writer()?, sibling.into_writer()?))
     })?;
-    let of_sibling = Manifest { split: Split::HeldOut, cut_rows, ..manifest.clone() };
+    let of_sibling = Manifest { split: Split::HeldOut, cut_rows, shard: None, ..manifest.clone() };
     let sibling = (!held_keys.is_empty()).then(|| sibling.finish(of_sibling)).transpose()?;
     Ok((training.finish(manifest)?, sibling))
 }

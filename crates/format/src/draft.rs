@@ -1,6 +1,7 @@
 //! A file that takes its name only when it is whole and on the disk.
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -28,12 +29,23 @@ impl Draft {
 
     /// Gives the file its name in one step, replacing whatever had it.
     pub fn publish(self) -> Result<()> {
-        let synced = File::open(&self.hidden).and_then(|file| file.sync_all());
-        let named = synced.and_then(|()| self.hidden.persist(&self.path).map_err(|failure| failure.error));
-        named.with_context(|| cannot_write(&self.path))?;
-        // Makes the new name outlive a power cut, on the systems that can sync a folder.
-        let _ = File::open(folder_of(&self.path)).and_then(|folder| folder.sync_all());
-        Ok(())
+        let named = sync(&self.hidden)
+            .and_then(|()| Ok(self.hidden.persist(&self.path).map_err(|failure| failure.error)?));
+        named.and_then(|()| sync(folder_of(&self.path))).with_context(|| cannot_write(&self.path))
+    }
+}
+
+/// Waits until a file, or a folder's list of names, is on the disk.
+pub fn sync(path: &Path) -> Result<()> {
+    match File::open(path).and_then(|file| file.sync_all()) {
+        // Some file systems cannot sync a folder, and one that may be written need not be readable.
+        Err(error)
+            if path.is_dir()
+                && matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::PermissionDenied) =>
+        {
+            Ok(())
+        }
+        synced => Ok(synced?),
     }
 }
 

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::Kind;
+use crate::{Kind, Survey};
 
 /// The version that this build writes, and the newest that it reads.
 pub const FORMAT_VERSION: u32 = 1;
@@ -53,6 +53,19 @@ pub struct Manifest {
     /// The parts of a mix, in the order in which their rows stand in each file.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sources: Vec<Source>,
+    /// In a training file that `--shard` made. Its `counts` are of its own rows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<Shard>,
+}
+
+/// One of the files that together hold a command's training rows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Shard {
+    /// From 0. The sibling of shard 0 has all the held-out rows.
+    pub index: usize,
+    pub count: usize,
+    /// The same in all of them, and different for another input, other options or another count.
+    pub set: String,
 }
 
 /// One part of a mix.
@@ -107,7 +120,24 @@ pub struct Counts {
     pub repeated: u64,
 }
 
+impl Counts {
+    pub fn add(&mut self, more: &Self) {
+        self.read += more.read;
+        self.written += more.written;
+        self.held_out += more.held_out;
+        self.repeated += more.repeated;
+        for (all, more) in [(&mut self.dropped, &more.dropped), (&mut self.shortened, &more.shortened)] {
+            more.iter().for_each(|(reason, rows)| *all.entry(reason.clone()).or_default() += rows);
+        }
+    }
+}
+
 impl Manifest {
+    pub(crate) fn survey(&self) -> Survey {
+        let &Self { longest_row, longest_row_index, largest_id, .. } = self;
+        Survey { longest_row, longest_row_index, largest_id }
+    }
+
     /// Checks the version first, because a newer manifest may have any shape.
     pub(crate) fn parse(json: &str) -> Result<Self> {
         let value: Value = serde_json::from_str(json).context("its manifest is not JSON")?;

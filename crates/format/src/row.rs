@@ -1,11 +1,12 @@
 //! One row of each kind.
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 /// The label of a position that the loss does not see.
 pub const IGNORE: i32 = -100;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Row {
     Prompt(PromptRow),
     Preference(PreferenceRow),
@@ -13,7 +14,7 @@ pub enum Row {
     Labelled(LabelledRow),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PromptRow {
     pub prompt: Option<String>,
     pub prompt_ids: Vec<u32>,
@@ -23,7 +24,7 @@ pub struct PromptRow {
 }
 
 /// The answers do not repeat the prompt.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PreferenceRow {
     pub prompt_ids: Vec<u32>,
     pub chosen_ids: Vec<u32>,
@@ -31,7 +32,7 @@ pub struct PreferenceRow {
 }
 
 /// One label for each id, not shifted.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LabelledRow {
     pub input_ids: Vec<u32>,
     pub labels: Vec<i32>,

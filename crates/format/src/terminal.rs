@@ -4,8 +4,10 @@ use std::fmt;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 static LOST_OUTPUT: OnceLock<std::io::Error> = OnceLock::new();
+static IS_SILENT: AtomicBool = AtomicBool::new(false);
 
 /// A wrong call, as opposed to a failure while working: the program exits with 2.
 #[derive(Debug)]
@@ -19,13 +21,23 @@ impl fmt::Display for UsageError {
 
 impl std::error::Error for UsageError {}
 
-/// Prints a failure with its causes to standard error, and gives the status to exit with.
+/// What [`report_failure`] gives.
 pub fn exit_code(result: anyhow::Result<()>) -> ExitCode {
+    report_failure(result).into()
+}
+
+/// Prints any failure with its causes to standard error, and gives the status to exit with.
+pub fn report_failure(result: anyhow::Result<()>) -> u8 {
     let lost = LOST_OUTPUT.get().map(|error| anyhow::anyhow!("cannot write to standard output: {error}"));
-    let Some(error) = result.err().or(lost) else { return ExitCode::SUCCESS };
+    let Some(error) = result.err().or(lost) else { return 0 };
     let lines: Vec<String> = format!("{error:#}").split('\n').map(printable).collect();
     let _ = writeln!(std::io::stderr(), "error: {}", lines.join("\n  "));
-    ExitCode::from(if error.downcast_ref::<UsageError>().is_some() { 2 } else { 1 })
+    if error.is::<UsageError>() { 2 } else { 1 }
+}
+
+/// From now on only a failure is printed, because another process says all the rest.
+pub fn fall_silent() {
+    IS_SILENT.store(true, Ordering::Relaxed);
 }
 
 /// Prints one line of the result.
@@ -35,7 +47,8 @@ pub fn say(line: &str) {
 
 /// Prints text of the result that is safe for a terminal as it is. A failure shows when the program ends.
 pub fn print(text: &str) {
-    if let Err(error) = std::io::stdout().write_all(text.as_bytes())
+    if !IS_SILENT.load(Ordering::Relaxed)
+        && let Err(error) = std::io::stdout().write_all(text.as_bytes())
         && error.kind() != ErrorKind::BrokenPipe
     {
         LOST_OUTPUT.get_or_init(|| error);
@@ -44,7 +57,9 @@ pub fn print(text: &str) {
 
 /// Prints one line to standard error.
 pub fn note(line: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", printable(line));
+    if !IS_SILENT.load(Ordering::Relaxed) {
+        let _ = writeln!(std::io::stderr(), "{}", printable(line));
+    }
 }
 
 /// A path as one word of a command that the user may paste.

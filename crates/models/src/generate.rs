@@ -21,6 +21,7 @@ pub struct Sampler<'a> {
     pub cache_bytes: usize,
 }
 
+#[derive(Clone)]
 pub struct Prompt<'a> {
     pub tokens: &'a [u32],
     /// The most tokens in a response.
@@ -42,6 +43,13 @@ pub struct States {
     pub last: Array,
     /// [`Model::trunk`] of the prompt and of every token but the last.
     pub trunk: Option<Trunk>,
+}
+
+impl Prompt<'_> {
+    /// With all its responses.
+    pub fn most_tokens(&self) -> usize {
+        self.tokens.len() + self.seeds.len() * self.new_tokens
+    }
 }
 
 impl Response {
@@ -87,7 +95,7 @@ impl Model {
         while !prompts.is_empty() {
             let mut slots = 0;
             let fitting = prompts.iter().take_while(|prompt| {
-                slots += prompt.tokens.len() + prompt.seeds.len() * prompt.new_tokens;
+                slots += prompt.most_tokens();
                 slots * self.cache_bytes_per_token(weights.device().precision()) <= sampler.cache_bytes
             });
             let (wave, rest) = prompts.split_at(fitting.count().max(1));

@@ -12,11 +12,13 @@ mod model;
 mod plan;
 mod shape;
 mod stack;
+mod trunk;
 
 pub use checkpoint::{Stored, Unwritten, WEIGHTS_FILE, write_tensors};
 pub use generate::{Prompt, Response, Sampler, States};
 pub use head::{Head, Task, ValueHead};
 pub use lora::Lora;
-pub use model::{Model, Trunk};
+pub use model::Model;
 pub use plan::Trained;
 pub use shape::Shape;
+pub use trunk::{HostTrunk, Trunk};

@@ -6,16 +6,17 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, ensure};
 use rlhf_hub::Repo;
 use rlhf_ops::vocabulary::Vocabulary;
-use rlhf_ops::{Array, Cache, Device, Forest, Layout, Precision, Tape, Value, Weights};
+use rlhf_ops::{Array, Cache, Forest, Layout, Tape, Value, Weights};
 use serde_json::Value as Json;
 
-use crate::checkpoint::{Source, Stored};
+use crate::checkpoint::Source;
 use crate::family::{self, Declared};
 use crate::head::{Head, Task};
 use crate::lora::Lora;
 use crate::plan::{Plan, Trained};
 use crate::shape::Shape;
 use crate::stack::Input;
+use crate::trunk::Trunk;
 
 const MOST_LABELS: usize = 1 << 20;
 
@@ -30,52 +31,6 @@ pub struct Model {
     pub(crate) base_hash: OnceLock<u128>,
     /// How many of the body's layers the frozen trunk has. `None` when there is no trunk to reuse.
     trunk_layers: Option<usize>,
-}
-
-/// What a forest becomes in a model's frozen part, which holds for as long as training lasts.
-#[derive(Clone)]
-pub struct Trunk {
-    pub(crate) stream: Array,
-    /// An encoder's output.
-    pub(crate) source: Option<Array>,
-}
-
-impl Trunk {
-    /// Its arrays, under names that begin with `name` and from which [`Self::read`] makes it again.
-    pub fn named(&self, name: &str) -> Vec<(String, Array)> {
-        let arrays = [("stream", &self.stream)]
-            .into_iter()
-            .chain(self.source.as_ref().map(|source| ("source", source)));
-        arrays
-            .map(|(part, array)| (format!("{name}:{part}:{}", array.precision().bytes()), array.clone()))
-            .collect()
-    }
-
-    /// `None` if none was stored under `name`.
-    pub fn read(stored: &Stored, name: &str, device: Device) -> Result<Option<Self>> {
-        let array = |part| {
-            for precision in [Precision::F32, Precision::Bf16] {
-                let name = format!("{name}:{part}:{}", precision.bytes());
-                if let Some(&[_, cols]) = stored.shape(&name) {
-                    return Array::restored(device, stored.whole(&name)?, cols, precision).map(Some);
-                }
-            }
-            Ok(None)
-        };
-        let source = array("source")?;
-        Ok(array("stream")?.map(|stream| Self { stream, source }))
-    }
-
-    /// That of its last `rows` alone, to follow another answer to the same prompt.
-    pub fn tail(&self, rows: usize) -> Self {
-        Self { stream: self.stream.slice(self.stream.rows() - rows..self.stream.rows()), source: None }
-    }
-
-    /// The trunk of the forest that has each part's segments in turn.
-    pub fn concat(parts: &[Self]) -> Result<Option<Self>> {
-        let source = Array::concat(parts.iter().filter_map(|part| part.source.as_ref()))?;
-        Ok(Array::concat(parts.iter().map(|part| &part.stream))?.map(|stream| Self { stream, source }))
-    }
 }
 
 impl Model {

@@ -163,17 +163,6 @@ impl FeedForward {
 }
 
 impl Layer {
-    fn linear_params(&self) -> Vec<Param> {
-        let mut linears = match self.attention.inner.projection {
-            Projection::Joint(linear) => vec![linear],
-            Projection::Normed { queries, keys, values } => vec![queries.0, keys.0, values],
-        };
-        linears.extend([self.attention.output, self.feed_forward.inner.expand, self.feed_forward.output]);
-        let across = self.cross_attention.iter();
-        linears.extend(across.flat_map(|part| [part.inner.queries, part.inner.keys_values, part.output]));
-        linears.into_iter().flat_map(Linear::params).collect()
-    }
-
     fn forward(
         &self,
         tape: &mut Tape,
@@ -247,7 +236,7 @@ impl Stack {
             stream = if tape.recomputes() {
                 let (own, forest, rows) = (layer.clone(), input.forest.clone(), rows.map(<[u32]>::to_vec));
                 let inputs = [stream].into_iter().chain(input.source.clone()).collect();
-                tape.scope(inputs, &layer.linear_params(), move |tape, inputs| {
+                tape.scope(inputs, move |tape, inputs| {
                     let input = Input { forest: forest.clone(), source: inputs.get(1).cloned() };
                     own.forward(tape, &input, inputs[0].clone(), (rows.as_deref(), norms_first), None)
                 })?

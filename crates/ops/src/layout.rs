@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// Parameters start on a multiple of this: 256 bytes in bf16, which cuBLAS is fastest with.
-const ALIGNMENT: usize = 128;
+pub(crate) const ALIGNMENT: usize = 128;
 /// A matrix is followed by zeros up to a multiple of this many rows, which tensor cores need.
 const ROW_MULTIPLE: usize = 8;
 

@@ -6,8 +6,10 @@ use std::ops::Range;
 use anyhow::Result;
 use rayon::prelude::*;
 
-use crate::cuda::Buffer;
-use crate::{Device, Precision};
+use crate::array::cuda::copy;
+use crate::cluster::{self, Collective, Exchange};
+use crate::cuda::{Buffer, View};
+use crate::{Device, Param, Precision};
 
 pub(crate) enum Storage {
     Host(Vec<f32>),
@@ -23,7 +25,7 @@ impl Storage {
             Device::Cpu => Self::Host(rayon::iter::repeat_n(0.0, len).collect()),
             Device::Gpu(gpu) => {
                 let buffer = gpu.allocate(len, precision)?;
-                buffer.clear()?;
+                buffer.clear(0..len)?;
                 Self::Gpu(buffer)
             }
         })
@@ -46,6 +48,19 @@ impl Storage {
         floats
     }
 
+    /// Borrows none of the other floats, which an exchange may be using.
+    #[expect(unsafe_code)]
+    pub fn part_mut(&mut self, range: Range<usize>) -> &mut [f32] {
+        let Self::Host(floats) = self else { panic!("{WRONG_DEVICE}") };
+        assert!(range.start <= range.end && range.end <= floats.len());
+        // SAFETY: the range lies within the vector, which is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(floats.as_mut_ptr().add(range.start), range.len()) }
+    }
+
+    pub fn view(&self, param: Param) -> View<'_> {
+        self.buffer().view(param.offset, param.rows, param.cols)
+    }
+
     pub fn buffer(&self) -> &Buffer {
         let Self::Gpu(buffer) = self else { panic!("{WRONG_DEVICE}") };
         buffer
@@ -65,10 +80,47 @@ impl Storage {
         })
     }
 
-    pub fn clear(&mut self) -> Result<()> {
+    pub fn write(&mut self, start: usize, floats: &[f32]) -> Result<()> {
         match self {
-            Self::Host(floats) => floats.fill(0.0),
-            Self::Gpu(buffer) => buffer.clear()?,
+            Self::Host(own) => own[start..][..floats.len()].copy_from_slice(floats),
+            Self::Gpu(buffer) => {
+                let (gpu, len) = (buffer.gpu(), floats.len());
+                copy(gpu, buffer.view(start, 1, len), gpu.upload(floats)?.view(0, 1, len))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn clear(&mut self, range: Range<usize>) -> Result<()> {
+        match self {
+            Self::Host(floats) => floats[range].fill(0.0),
+            Self::Gpu(buffer) => buffer.clear(range)?,
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `bucket` must not be used or freed before [`Self::await_exchanges`].
+    #[expect(unsafe_code)]
+    pub unsafe fn start_exchange(&mut self, collective: Collective, bucket: Range<usize>) -> Result<()> {
+        let part_len = bucket.len() / cluster::place().size;
+        let exchange = |(address, precision)| Exchange { collective, address, part_len, precision };
+        match self {
+            Self::Host(_) => {
+                let address = self.part_mut(bucket).as_mut_ptr().expose_provenance() as u64;
+                // SAFETY: it is the host's memory, and the caller vouches for the rest.
+                unsafe { cluster::start_exchange(exchange((address, Precision::F32))) };
+                Ok(())
+            }
+            Self::Gpu(buffer) => buffer.gpu().start_exchange(exchange(buffer.place_of(bucket))),
+        }
+    }
+
+    /// Work that is given afterwards sees their results.
+    pub fn await_exchanges(&self) -> Result<()> {
+        match self {
+            Self::Host(_) => cluster::await_exchanges(),
+            Self::Gpu(buffer) => buffer.gpu().await_exchanges()?,
         }
         Ok(())
     }

@@ -36,14 +36,17 @@ type Step<'a> = Box<dyn FnOnce(Array, &mut Backward) -> Result<()> + 'a>;
 /// One forward pass over one set of weights.
 pub struct Tape<'a> {
     weights: &'a Weights,
-    steps: Option<Vec<Step<'a>>>,
+    /// Each with the `reach` of those before it.
+    steps: Option<Vec<(Step<'a>, usize)>>,
     recomputes: bool,
+    /// Where the trained weights end that have been read so far.
+    reach: usize,
 }
 
 impl<'a> Tape<'a> {
     /// A pass that can be run backwards.
     pub fn recording(weights: &'a Weights) -> Self {
-        Self { weights, steps: Some(Vec::new()), recomputes: false }
+        Self { weights, steps: Some(Vec::new()), recomputes: false, reach: 0 }
     }
 
     /// A pass that keeps only the inputs of each [`Self::scope`], and computes it again on the way back.
@@ -53,7 +56,7 @@ impl<'a> Tape<'a> {
 
     /// A pass that keeps nothing.
     pub fn inference(weights: &'a Weights) -> Self {
-        Self { weights, steps: None, recomputes: false }
+        Self { weights, steps: None, recomputes: false, reach: 0 }
     }
 
     pub fn weights(&self) -> &'a Weights {
@@ -77,11 +80,17 @@ impl<'a> Tape<'a> {
         params: &[Param],
         step: impl FnOnce(Array, &mut Backward) -> Result<()> + 'a,
     ) -> Value {
-        let tracked = self.tracks(inputs, params);
+        let ends = params.iter().filter(|param| param.trained).map(|param| param.padded().range().end);
+        self.record_reaching(array, inputs, ends.max().unwrap_or(0), Box::new(step))
+    }
+
+    fn record_reaching(&mut self, array: Array, inputs: &[Slot], reach: usize, step: Step<'a>) -> Value {
+        let tracked = reach > 0 || self.tracks(inputs, &[]);
         let slot = self.steps.as_mut().filter(|_| tracked).map(|steps| {
-            steps.push(Box::new(step));
+            steps.push((step, self.reach));
             steps.len() - 1
         });
+        self.reach = self.reach.max(reach);
         Value { array, slot }
     }
 
@@ -89,20 +98,19 @@ impl<'a> Tape<'a> {
         self.recomputes
     }
 
-    /// Runs `work` now with nothing kept, and again when its gradient is wanted. `params` hold a
-    /// trained weight if it reads any.
+    /// Runs `work` now with nothing kept, and again when its gradient is wanted.
     pub fn scope(
         &mut self,
         inputs: Vec<Value>,
-        params: &[Param],
         work: impl Fn(&mut Tape, &[Value]) -> Result<Value> + 'a,
     ) -> Result<Value> {
         let (weights, slots) = (self.weights, Vec::from_iter(inputs.iter().map(|input| input.slot)));
         let constants: Vec<_> = inputs.iter().map(|input| Value::constant(input.array.clone())).collect();
-        let output = work(&mut Tape::inference(weights), &constants)?.array;
-        Ok(self.record(output, &slots, params, move |gradient, outer| {
-            // The inputs have the first slots, whose steps never run.
-            let mut tape = Tape::recording(weights);
+        let mut first_pass = Tape::inference(weights);
+        let output = work(&mut first_pass, &constants)?.array;
+        let step = move |gradient, outer: &mut Backward| {
+            // It cannot tell which gradients are whole. The inputs have its first slots, whose steps never run.
+            let mut tape = Tape { reach: usize::MAX, ..Tape::recording(weights) };
             let mut leaf =
                 |input: &Value| tape.record(input.array.clone(), &[input.slot], &[], |_, _| Ok(()));
             let leaves: Vec<_> = inputs.iter().map(&mut leaf).collect();
@@ -113,7 +121,8 @@ impl<'a> Tape<'a> {
             inputs.iter().zip(arrived).try_for_each(|(input, gradient)| {
                 gradient.map_or(Ok(()), |gradient| outer.send(input.slot, gradient))
             })
-        }))
+        };
+        Ok(self.record_reaching(output, &slots, first_pass.reach, Box::new(step)))
     }
 
     /// Adds the weights' gradients into `gradients`, given the loss's gradient for each of some outputs.
@@ -140,10 +149,11 @@ impl<'a> Tape<'a> {
         let steps = self.steps.unwrap_or_default();
         let mut backward = Backward { pending: vec![None; steps.len()], gradients };
         seeds.into_iter().try_for_each(|(slot, seed)| backward.send(slot, seed))?;
-        for (slot, step) in steps.into_iter().enumerate().skip(first).rev() {
+        for (slot, (step, reach_before)) in steps.into_iter().enumerate().skip(first).rev() {
             if let Some(gradient) = backward.take(Some(slot)) {
                 step(gradient, &mut backward)?;
             }
+            backward.gradients.send_from(reach_before)?;
         }
         Ok(backward)
     }

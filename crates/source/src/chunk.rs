@@ -1,5 +1,6 @@
 //! Some consecutive rows of one file, not yet decoded.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result};
@@ -32,9 +33,10 @@ pub enum Visit<'r> {
 }
 
 impl Chunk {
-    /// What `visit` makes of each row, which it is given with its position in the chunk.
+    /// What `visit` makes of each of the `rows`, which it is given with its position in the chunk.
     pub fn visit<T>(
         &self,
+        rows: &[usize],
         selection: &Selection,
         visit: impl Fn(usize, Visit) -> Result<T>,
     ) -> Result<Vec<T>> {
@@ -45,11 +47,16 @@ impl Chunk {
             Err(error) => visit(row, Visit::Malformed(error)),
         };
         let Some(filter) = &selection.filter else {
-            return (0..self.rows()).map(|row| dispatch(row, decode(row), true)).collect();
+            return rows.iter().map(|&row| dispatch(row, decode(row), true)).collect();
         };
-        let records: Vec<_> = (0..self.rows()).map(decode).collect();
+        let records: Vec<_> = rows.iter().copied().map(decode).collect();
         let kept = filter.apply(&records).with_context(|| format!("--where fails on {}", self.file))?;
-        (0..).zip(records).zip(kept).map(|((row, record), is_kept)| dispatch(row, record, is_kept)).collect()
+        rows.iter()
+            .copied()
+            .zip(records)
+            .zip(kept)
+            .map(|((row, record), is_kept)| dispatch(row, record, is_kept))
+            .collect()
     }
 
     /// The file and the line or row, for a message.
@@ -62,7 +69,15 @@ impl Chunk {
         format!("{}, {place}", self.file)
     }
 
-    pub(crate) fn rows(&self) -> usize {
+    /// What a row holds, at less cost than decoding it.
+    pub fn hash_row(&self, row: usize, hasher: &mut impl Hasher) {
+        match &self.body {
+            Body::Json(lines) => hasher.write(&lines.bytes[lines.spans[row].1.clone()]),
+            Body::Table(_) | Body::Batch(_) => self.decode(row).ok().hash(hasher),
+        }
+    }
+
+    pub fn rows(&self) -> usize {
         match &self.body {
             Body::Json(lines) => lines.spans.len(),
             Body::Table(table) => table.rows.len(),

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use glob::{MatchOptions, Pattern};
-use rlhf_format::PreparedFile;
+use glob::Pattern;
+use rlhf_format::{PreparedFile, is_glob, matching};
 use rlhf_hub::Dataset;
 
 use crate::Input;
@@ -38,7 +38,7 @@ pub fn locate(name: &str, task: Option<&str>, split: Wanted) -> Result<Input> {
         )
     } else if path.exists() {
         Content::Files(vec![path.into()])
-    } else if name.contains(['*', '?', '[']) {
+    } else if is_glob(name) {
         let mut paths = matching(name)?;
         paths.retain(|path| is_input(path));
         ensure!(!paths.is_empty(), "no file matches {name}");
@@ -49,17 +49,9 @@ pub fn locate(name: &str, task: Option<&str>, split: Wanted) -> Result<Input> {
     Ok(Input { name: name.into(), content })
 }
 
-/// In alphabetical order, without hidden files.
-fn matching(pattern: &str) -> Result<Vec<PathBuf>> {
-    let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
-    let paths =
-        glob::glob_with(pattern, options).with_context(|| format!("{pattern} is not a valid glob"))?;
-    Ok(paths.collect::<Result<_, _>>()?)
-}
-
 /// Whether it is a file that `rlhf-data` did not write, which takes opening it.
 fn is_input(path: &Path) -> bool {
-    path.is_file() && !PreparedFile::open(path).is_ok_and(|file| file.is_untouched())
+    path.is_file() && !PreparedFile::open_one(path).is_ok_and(|file| file.is_untouched())
 }
 
 fn in_folder(folder: &str, task: Option<&str>, split: Wanted) -> Result<Vec<PathBuf>> {

@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 pub(crate) type Members<'a> = Vec<(Cow<'a, str>, Value<'a>)>;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Value<'a> {
     Null,
     Bool(bool),

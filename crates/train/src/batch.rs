@@ -6,6 +6,8 @@ use rlhf_models::{Model, Trunk};
 use rlhf_ops::{Forest, Gradients, Tape, Value};
 use serde::{Deserialize, Serialize};
 
+use crate::method::Learned;
+
 /// Runs of items with at most `budget` tokens each. A longer item goes alone.
 pub fn pieces<T>(items: &[T], budget: usize, tokens: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
     pieces_after(items, budget, move |_, item| tokens(item))
@@ -25,6 +27,22 @@ pub fn pieces_after<T>(
         });
         items.split_off(..fitting.count().max(1))
     })
+}
+
+/// Learns from each piece of this process's share of a batch in turn.
+pub fn learn_in_pieces<Piece>(
+    pieces: impl Iterator<Item = Piece>,
+    gradients: &mut Gradients,
+    mut learn: impl FnMut(Piece, &mut Gradients) -> Result<Learned>,
+) -> Result<Learned> {
+    let pieces = Vec::from_iter(pieces);
+    let learn = |(left, piece)| {
+        if left == 0 {
+            gradients.expect_last_pass();
+        }
+        learn(piece, gradients)
+    };
+    (0..pieces.len()).rev().zip(pieces).map(learn).sum()
 }
 
 /// Prompts with their answers, and what predicts each answer's tokens.
@@ -99,9 +117,31 @@ pub fn log_sigmoid(column: &Tensor) -> candle_core::Result<Tensor> {
 
 /// NaN for no values.
 pub fn mean(values: impl IntoIterator<Item = impl Into<f64>>) -> f64 {
-    let (sum, count) =
-        values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value.into(), count + 1.0));
-    sum / count
+    Mean::of(values).value()
+}
+
+/// A mean that can be taken in parts.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Mean {
+    pub sum: f64,
+    pub count: f64,
+}
+
+impl Mean {
+    pub fn of(values: impl IntoIterator<Item = impl Into<f64>>) -> Self {
+        values
+            .into_iter()
+            .fold(Self::default(), |mean, value| mean.with(Self { sum: value.into(), count: 1.0 }))
+    }
+
+    pub fn with(self, more: Self) -> Self {
+        Self { sum: self.sum + more.sum, count: self.count + more.count }
+    }
+
+    /// NaN for no values.
+    pub fn value(self) -> f64 {
+        self.sum / self.count
+    }
 }
 
 /// A running mean and variance, by Welford's method.

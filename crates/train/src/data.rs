@@ -5,8 +5,9 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
-use rlhf_format::{Kind, Order, PreparedFile, Row, Survey};
+use rlhf_format::{Kind, Order, PreparedFile, Row, Share, Survey};
 
+use crate::cluster;
 use crate::settings::Settings;
 
 /// Rows read ahead of training.
@@ -119,13 +120,15 @@ impl Data {
         sizes.into_iter().map(part).filter(|(_, rows)| !rows.is_empty()).collect()
     }
 
-    /// The training rows, epoch after epoch without end and from after the first `taken`, read on a thread of their own.
+    /// The training rows, epoch after epoch without end and from after the first `taken`. This process
+    /// reads its share of them, on a thread of its own.
     pub fn stream(&self, taken: usize) -> Stream {
         let (sender, rows) = sync_channel(READ_AHEAD);
         let (file, kind, shuffle_seed) = (self.file.clone(), self.kind, self.shuffle_seed);
         let (first_epoch, passed) = ((taken / self.rows()) as u64, taken % self.rows());
+        let share = Share { index: cluster::place().rank, count: cluster::place().size };
         thread::spawn(move || {
-            (first_epoch..).all(|epoch| match file.stream(kind, order(shuffle_seed, epoch)) {
+            (first_epoch..).all(|epoch| match file.stream_share(kind, order(shuffle_seed, epoch), share) {
                 Ok(rows) => {
                     let passed = if epoch == first_epoch { passed } else { 0 };
                     rows.enumerate()
@@ -143,7 +146,7 @@ fn order(shuffle_seed: Option<u64>, epoch: u64) -> Order {
 }
 
 pub struct Stream {
-    rows: Receiver<Result<Row>>,
+    rows: Receiver<Result<Option<Row>>>,
     epoch_rows: usize,
     taken: usize,
 }
@@ -152,7 +155,11 @@ impl Stream {
     /// The next `count` rows, running on into the next epoch if need be.
     pub fn take<T: TryFrom<Row>>(&mut self, count: usize) -> Result<Vec<T>> {
         self.taken += count;
-        (0..count).map(|_| typed(self.rows.recv().context("reading stopped unexpectedly")?)).collect()
+        let mut own = Vec::new();
+        for place in 0..count {
+            own.extend(self.rows.recv().context("reading stopped unexpectedly")??.map(|row| (place, row)));
+        }
+        cluster::merge(own)?.into_iter().map(Ok).map(typed).collect()
     }
 
     /// The next `size` rows, or what is left of the epoch.

@@ -62,7 +62,7 @@ impl Job {
                  prepare the data with this model",
                 shape.vocabulary
             );
-            let place = format!("row {} of {path}", longest_row_index + 1);
+            let place = file.place(longest_row_index);
             ensure!(
                 tokens <= shape.context,
                 "{place} has {tokens} tokens, and the context of {name} is {0}; \

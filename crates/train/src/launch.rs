@@ -1,16 +1,21 @@
 //! Plans a run, says what it will be, and starts it.
 
-use anyhow::{Result, ensure};
+use std::ffi::OsString;
+use std::path::{Path, absolute};
+
+use anyhow::{Context, Result, ensure};
 use indicatif::HumanCount;
 use rlhf_format::{PreparedFile, Split, UsageError, note, say};
+
+use serde::{Deserialize, Serialize};
 
 use crate::job::Job;
 use crate::method::{Method, Outline};
 use crate::run::checkpoint::Checkpoint;
 use crate::run::{CONFIG, RunFolder};
-use crate::settings::{Settings, binding, check_unchanged};
+use crate::settings::{Layer, Settings, binding, check_unchanged, resolve};
 use crate::trainer::Trainer;
-use crate::{memory, schedule};
+use crate::{cluster, memory, schedule};
 
 /// `resumed` is the folder of a run to go on with.
 pub fn train<M: Method>(settings: Settings, file: PreparedFile, resumed: Option<RunFolder>) -> Result<()> {
@@ -33,11 +38,51 @@ pub fn train<M: Method>(settings: Settings, file: PreparedFile, resumed: Option<
     }
     memory::check(&job, bytes)?;
     if job.settings.run.dry_run {
-        return Ok(());
+        return cluster::gather(None::<Briefing>).map(drop);
     }
     let least_bytes = memory::least(&job, &outline.needs);
     let trainer = Trainer::<M>::start(job, plan, outline.steps, resumed, checkpoint);
     trainer.and_then(Trainer::run).map_err(|error| memory::explain(error, least_bytes))
+}
+
+/// Likewise in a process that does not lead, whose settings the leader has completed.
+pub fn follow<M: Method>(
+    settings: Settings,
+    file: PreparedFile,
+    checkpoint: Option<Checkpoint>,
+) -> Result<()> {
+    let (kind, task) = (settings.method().kind(), M::task(&settings));
+    let mut job = Job::open(settings, file, kind, task)?;
+    let (outline, plan) = M::plan(&mut job)?;
+    Trainer::<M>::start(job, plan, outline.steps, None, checkpoint)?.run()
+}
+
+/// What the other processes wait for. The leader goes first, so that a mistake is reported once and a model
+/// downloaded once.
+#[derive(Serialize, Deserialize)]
+pub struct Briefing {
+    config: String,
+    data: OsString,
+    checkpoint: Option<OsString>,
+}
+
+impl Briefing {
+    pub fn send(job: &Job, checkpoint: Option<&Checkpoint>) -> Result<()> {
+        let (config, data) = (job.settings.to_toml()?, absolute(job.data.file.path())?.into());
+        let checkpoint = checkpoint.map(|checkpoint| absolute(&checkpoint.path)).transpose()?.map(Into::into);
+        cluster::gather(Some(Self { config, data, checkpoint })).map(drop)
+    }
+
+    /// `None` after a dry run.
+    pub fn receive(flags: Layer) -> Result<Option<(Settings, PreparedFile, Option<Checkpoint>)>> {
+        let Some(Self { config, data, checkpoint }) = cluster::gather(None)?.swap_remove(0) else {
+            return Ok(None);
+        };
+        let (mut settings, file) = resolve(Layer::default(), Layer::parse(&config)?, Some(Path::new(&data)))?;
+        settings.run.threads = flags.config()?.under(flags).settings()?.run.threads;
+        let checkpoint = checkpoint.map(|path| Checkpoint::open_checked(path.into())).transpose();
+        Ok(Some((settings, file, checkpoint.context("every machine must see the run's folder")?)))
+    }
 }
 
 fn checkpoint_to_resume(folder: &RunFolder, job: &Job, steps: usize) -> Result<Option<Checkpoint>> {
@@ -67,7 +112,9 @@ fn announce(job: &Job, outline: &Outline) {
     let [all, trained] = [all, trained].map(|count| HumanCount(count as u64));
     say(&format!("method: {} (preset {})", job.settings.method(), run.preset.as_deref().unwrap_or_default()));
     say(&format!("model:  {}, training {trained} of {all} weights", job.repo.name()));
-    say(&format!("device: {}", job.hardware.name));
+    let processes = cluster::place().size;
+    let each = if processes > 1 { format!(", in each of {processes} processes") } else { String::new() };
+    say(&format!("device: {}{each}", job.hardware.name));
     outline.reward.iter().for_each(|reward| say(&format!("reward: {reward}")));
     let (batch, rows) = (job.settings.optimizer.batch_size, job.data.rows());
     say(&format!(

@@ -3,9 +3,10 @@
 //! `settings` layers the defaults, a preset, a config and the flags. `job` opens the data and the
 //! model and checks that they fit, and `launch` plans the run. `trainer` is the one loop; it knows no method. A `method` turns
 //! batches into gradients, and knows no model family. `run` is what a run leaves on disk, and `using`
-//! has the commands that use a model without training it.
+//! has the commands that use a model without training it. `cluster` shares the work among processes.
 
 mod batch;
+mod cluster;
 mod data;
 mod device;
 mod doctor;
@@ -24,11 +25,13 @@ mod settings;
 mod trainer;
 mod using;
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use clap::{ArgMatches, FromArgMatches};
 
 use crate::doctor::Doctor;
-use crate::launch::train;
+use crate::launch::{Briefing, follow, train};
 use crate::method::{Dpo, Grpo, MethodName, Offline, Online, Ppo, Prm, RewardModel, Sft};
 use crate::report::Compare;
 use crate::run::RunFolder;
@@ -51,10 +54,18 @@ macro_rules! with_method {
 }
 
 /// Does what the arguments of [`command`] ask.
-pub fn run(arguments: &ArgMatches) -> Result<()> {
+pub fn run(arguments: &ArgMatches) -> ExitCode {
     let (name, arguments) = arguments.subcommand().unwrap_or(("", arguments));
+    cluster::end(cluster::join(name).and_then(|()| run_command(name, arguments)))
+}
+
+fn run_command(name: &str, arguments: &ArgMatches) -> Result<()> {
+    let default_threads = cluster::default_threads()?;
+    let with_threads = |settings: Settings| {
+        rlhf_ops::start_threads(settings.run.threads.map_or(default_threads, usize::from)).map(|()| settings)
+    };
     let flags = Layer::typed(arguments);
-    let plain = || with_threads(flags.config()?.under(flags.clone()).settings()?);
+    let plain = || anyhow::Ok(with_threads(flags.config()?.under(flags.clone()).settings()?)?);
     match name {
         "doctor" => Doctor::from_arg_matches(arguments)?.run(),
         "report" => Compare::from_arg_matches(arguments)?.run(),
@@ -66,6 +77,10 @@ pub fn run(arguments: &ArgMatches) -> Result<()> {
                 Eval::from_arg_matches(arguments)?.starting_from(flags.config()?.settings()?.run.model);
             with_method!(settings, eval.run(with_threads(settings)?, file))
         }
+        _ if !cluster::is_leader() => {
+            let Some((settings, file, checkpoint)) = Briefing::receive(flags)? else { return Ok(()) };
+            with_method!(settings, follow(with_threads(settings)?, file, checkpoint))
+        }
         _ => {
             let resumed = flags.settings()?.run.resume.map(|run| RunFolder::reopen(&run)).transpose()?;
             let (settings, file) = match &resumed {
@@ -75,9 +90,4 @@ pub fn run(arguments: &ArgMatches) -> Result<()> {
             with_method!(settings, train(with_threads(settings)?, file, resumed))
         }
     }
-}
-
-fn with_threads(settings: Settings) -> Result<Settings> {
-    rlhf_ops::start_threads(settings.run.threads.map_or(0, usize::from))?;
-    Ok(settings)
 }

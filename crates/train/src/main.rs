@@ -4,5 +4,5 @@ use std::process::ExitCode;
 static ALLOCATOR: rlhf_ops::Allocator = rlhf_ops::Allocator;
 
 fn main() -> ExitCode {
-    rlhf_format::exit_code(rlhf_train::run(&rlhf_train::command().get_matches()))
+    rlhf_train::run(&rlhf_train::command().get_matches())
 }

@@ -9,6 +9,7 @@ use rlhf_ops::vocabulary::Vocabulary;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::cluster::{self, Message};
 use crate::device::Hardware;
 use crate::job::Job;
 use crate::settings::OptimizerSettings;
@@ -38,6 +39,10 @@ impl Budget {
             tokens: Cell::new(settings.piece_tokens.unwrap_or(tokens)),
             cache_bytes: Cell::new(cache_mb << 20),
         }
+    }
+
+    pub fn get(&self) -> (usize, usize) {
+        (self.tokens(), self.cache_bytes())
     }
 
     pub fn set(&self, (tokens, cache_bytes): (usize, usize)) {
@@ -75,6 +80,25 @@ impl Budget {
             ));
         }
         Ok(result)
+    }
+
+    /// Likewise for work that all processes must do again if one must. Gives each one's result.
+    pub fn fit_together<T: Message>(&self, mut work: impl FnMut(bool) -> Result<T>) -> Result<Vec<T>> {
+        self.fit(|is_again| {
+            let own = match work(is_again) {
+                Ok(result) => Ok(result),
+                Err(error) => {
+                    Err(error.downcast::<OutOfMemory>().map(|lack| (lack.wanted_bytes, lack.capacity))?)
+                }
+            };
+            let (results, budgets): (Vec<_>, Vec<_>) =
+                cluster::gather((own, self.get()))?.into_iter().unzip();
+            results.into_iter().collect::<Result<_, _>>().map_err(|(wanted_bytes, capacity)| {
+                // With one budget, they also give up together.
+                self.set(budgets.into_iter().min().unwrap_or_default());
+                OutOfMemory { wanted_bytes, capacity }.into()
+            })
+        })
     }
 }
 
@@ -176,17 +200,22 @@ fn on_host() -> Option<usize> {
     // A control group's own count of free memory leaves out cached files, which give way.
     let in_group =
         process.cgroup_limits().map_or(u64::MAX, |group| group.total_memory.saturating_sub(group.rss));
-    (system.available_memory().min(in_group) + process.memory()).try_into().ok()
+    (system.available_memory().min(in_group) / cluster::place().local_size as u64 + process.memory())
+        .try_into()
+        .ok()
 }
 
 /// On the run's device.
 fn estimate(job: &Job, needs: &Needs, split: Split) -> usize {
     let (shape, layout, narrow) = (job.model.shape(), job.model.layout(), job.hardware.precision.bytes());
-    // The weights, their gradient and Adam's two moments; a narrow copy to compute with; the reference.
-    let per_trained = 4 * FLOAT + narrow % FLOAT + narrow * usize::from(needs.has_reference);
-    let weights = per_trained * layout.trained_len() + narrow * layout.frozen_len();
+    // Each process has the weights, their gradient and the reference. Adam's moments and any master weights are shared out.
+    let (in_each, processes) =
+        (narrow + FLOAT + narrow * usize::from(needs.has_reference), cluster::place().size);
+    let shared_out = if narrow < FLOAT { 3 * FLOAT } else { 2 * FLOAT };
+    let trained = in_each * layout.trained_len() + shared_out * layout.trained_len().div_ceil(processes);
+    let weights = trained + narrow * layout.frozen_len();
     let (batch_tokens, scored_share) = needs.batch;
-    let tokens = batch_tokens.min(split.tokens).max(needs.row_tokens);
+    let tokens = batch_tokens.div_ceil(processes).min(split.tokens).max(needs.row_tokens);
     // Each trained layer keeps its activations or only its input, and one more layer's worth is in flight.
     let per_layer = 2 * shape.width * FLOAT + job.model.narrow_activations() * narrow;
     let layers = job.model.trained_layers();

@@ -1,20 +1,21 @@
-//! The one training loop.
+//! The one training loop, which every process runs.
 
-use anyhow::{Context, Result, anyhow, bail};
-use rlhf_format::{note, say};
+use anyhow::{Context, Result, bail, ensure};
+use rlhf_format::say;
+use rlhf_ops::cluster::end_reading;
 use rlhf_ops::cuda::OutOfMemory;
 use rlhf_ops::optimizer::Optimizer;
 use rlhf_ops::{Gradients, Weights, flops};
 
+use crate::cluster::{self, FailedElsewhere};
 use crate::interrupt::Interrupt;
 use crate::job::Job;
-use crate::method::{Method, Step, Turn};
-use crate::progress::Progress;
-use crate::report::{self, History};
+use crate::launch::Briefing;
+use crate::method::{Learned, Method, Turn};
 use crate::reward::RewardFailure;
 use crate::run::checkpoint::{Checkpoint, Position, Snapshot, State};
 use crate::run::origin::Origin;
-use crate::run::{Logs, RunFolder, resume_command};
+use crate::run::{Recorder, RunFolder};
 use crate::schedule;
 use crate::settings::binding;
 
@@ -28,14 +29,13 @@ pub struct Trainer<M> {
     gradients: Gradients,
     optimizer: Optimizer,
     origin: Origin,
-    folder: RunFolder,
-    logs: Logs,
-    page: report::Live,
-    progress: Progress,
+    /// The leader's.
+    recorder: Option<Recorder>,
     interrupt: Interrupt,
     steps: usize,
     position: Position,
-    /// Whether the newest checkpoint is of this position.
+    /// Whether the run has a checkpoint, and whether the newest is of this position.
+    has_checkpoint: bool,
     is_saved: bool,
 }
 
@@ -47,14 +47,27 @@ impl<M: Method> Trainer<M> {
         resumed: Option<RunFolder>,
         checkpoint: Option<Checkpoint>,
     ) -> Result<Self> {
-        let (layout, device) = (job.model.layout(), job.device);
+        let layout = job.model.layout();
         let mut weights = job.load(&job.repo)?;
         // The method takes its reference before the checkpoint's weights replace the starting ones.
         let mut method = M::start(&job, plan, &weights)?;
         let origin = Origin::of(&job, &weights, method.other_models()?)?;
         checkpoint.iter().try_for_each(|checkpoint| origin.check(&checkpoint.state.origin, &job))?;
-        let gradients = Gradients::zeros(layout, device)?;
-        let mut optimizer = Optimizer::new(layout, device, job.settings.optimizer.hyperparameters())?;
+        // All is downloaded, so the other processes can begin.
+        if cluster::is_leader() {
+            Briefing::send(&job, checkpoint.as_ref())?;
+        }
+        let origins = cluster::gather(origin.clone())?;
+        if let Some(rank) =
+            origins.iter().position(|other| *other != origins[0]).filter(|_| cluster::is_leader())
+        {
+            bail!(
+                "process {rank} found other data or another model under the same names; every machine needs the same files"
+            );
+        }
+
+        let mut optimizer = Optimizer::new(layout, &mut weights, job.settings.optimizer.hyperparameters())?;
+        let gradients = Gradients::zeros(layout, job.device)?;
         if let Some(checkpoint @ Checkpoint { path, state }) = &checkpoint {
             let restored = checkpoint.restore(&job, &mut weights, &mut optimizer);
             let restored = restored.and_then(|tensors| method.restore(&job, &state.method, &tensors));
@@ -62,80 +75,50 @@ impl<M: Method> Trainer<M> {
             job.budget.set(state.budget);
             say(&format!("resume: after step {}", state.position.step));
         }
-
         let interrupt = Interrupt::watch()?;
-        let folder = match resumed {
-            Some(folder) => folder.write_config(&job.settings).map(|()| folder)?,
-            None => RunFolder::create(&job.settings)?,
-        };
-        folder.link_data(&job)?;
-        say(&format!("run:    {}", folder.path().display()));
-        let (position, logs) = match &checkpoint {
-            Some(Checkpoint { path, state }) => {
-                // The run may have been killed between saving it and these.
-                folder.adopt(&job, path)?;
-                folder.prune(&state.position, job.settings.run.keep_checkpoints)?;
-                (state.position.clone(), Logs::open(&folder, &state.logs, state.elapsed_seconds)?)
-            }
-            None => (Position::default(), Logs::open(&folder, &Default::default(), 0.0)?),
-        };
-        let (page, progress) = (report::Live::new(folder.path()), Progress::new(position.step, steps));
-        let is_saved = checkpoint.is_some();
+        // Nobody is still reading what the leader is about to tidy, and a signal now finds all of them ready.
+        cluster::gather(())?;
+        let recorder =
+            cluster::is_leader().then(|| Recorder::open(&job, steps, resumed, checkpoint.as_ref()));
         Ok(Self {
+            recorder: recorder.transpose()?,
+            has_checkpoint: checkpoint.is_some(),
+            is_saved: checkpoint.is_some(),
+            position: checkpoint.map(|checkpoint| checkpoint.state.position).unwrap_or_default(),
             job,
             method,
             weights,
             gradients,
             optimizer,
             origin,
-            folder,
-            logs,
-            page,
-            progress,
             interrupt,
             steps,
-            position,
-            is_saved,
         })
     }
 
     pub fn run(mut self) -> Result<()> {
-        let result = self.all_steps();
+        let mut result = self.all_steps();
         // The weights are sound, and what they have learned may have taken hours.
-        if result.as_ref().is_err_and(|error| error.is::<RewardFailure>() || error.is::<OutOfMemory>()) {
-            let message = self
-                .save()
-                .and_then(|()| self.save_merged())
-                .map(|()| format!("the run stops early; {}", self.saved_so_far()));
-            self.progress.warn(&message.unwrap_or_else(|error| format!("{error:#}")));
-        }
-        self.progress.clear();
-        self.page.finish();
-        if result.as_ref().is_err_and(|error| error.chain().any(|cause| cause.is::<std::io::Error>()))
-            && !self.is_saved
-            && self.folder.has_checkpoint()
+        if let Err(error) = &result
+            && (error.is::<RewardFailure>() || error.is::<OutOfMemory>() || error.is::<FailedElsewhere>())
         {
-            note(&format!(
-                "its last checkpoint is whole; to go on from there: {}",
-                resume_command(self.folder.path())
-            ));
+            if !error.is::<FailedElsewhere>() {
+                cluster::report_failure(error)?;
+            }
+            let saved = self.save().and_then(|()| self.save_merged());
+            match &self.recorder {
+                Some(recorder) => recorder.progress.warn(&saved.map_or_else(
+                    |error| format!("{error:#}"),
+                    |()| format!("the run stops early; {}", recorder.saved_so_far()),
+                )),
+                // The leader says what went wrong.
+                None => result = saved,
+            }
         }
-        result?;
-        if self.position.step < self.steps {
-            bail!("stopped after step {} of {}; {}", self.position.step, self.steps, self.saved_so_far());
+        match self.recorder {
+            Some(recorder) => recorder.close(&self.job, (&self.position, self.steps), self.is_saved, result),
+            None => result,
         }
-        History::read(self.folder.path()).iter().for_each(Progress::sum_up);
-        say(&format!("saved the model in {}", self.folder.model_path().display()));
-        if self.job.model.has_adapters() {
-            say(&format!("saved the adapter in {}", self.folder.adapter_path().display()));
-        }
-        say(&format!("report: {}", self.page.path().display()));
-        Ok(())
-    }
-
-    fn saved_so_far(&self) -> String {
-        let (model, command) = (self.folder.model_path(), resume_command(self.folder.path()));
-        format!("its model so far is saved in {}; to go on: {command}", model.display())
     }
 
     /// Until the last, or until it is asked to stop.
@@ -145,7 +128,7 @@ impl<M: Method> Trainer<M> {
         loop {
             let step = self.position.step;
             let is_last = step == self.steps;
-            let is_stopping = !is_last && self.interrupt.is_asked();
+            let is_stopping = !is_last && cluster::gather(self.interrupt.is_asked())?.contains(&true);
             if (is_last || step.is_multiple_of(eval_every)) && !self.position.is_evaluated && !is_stopping {
                 self.evaluate()?;
             }
@@ -153,107 +136,111 @@ impl<M: Method> Trainer<M> {
             let is_due =
                 save_every > 0 && step > 0 && step.is_multiple_of(save_every) && self.position.skipped == 0;
             // model/ is never ahead of the checkpoints, or resuming would replace it with an earlier one.
-            let ends_with_one = is_last && (save_every > 0 || self.folder.has_checkpoint());
+            let ends_with_one = is_last && (save_every > 0 || self.has_checkpoint);
             if is_stopping || is_due || ends_with_one || save_every > 0 && is_best {
                 self.save()?;
             } else if is_last {
-                self.folder.save(&self.snapshot())?;
+                self.write(|recorder, snapshot| recorder.folder.save(snapshot))?;
             }
             if is_last || is_stopping {
                 return self.save_merged();
             }
-            self.page.refresh();
+            self.recorder.iter_mut().for_each(|recorder| recorder.page.refresh());
             self.step(step + 1)?;
         }
     }
 
-    fn snapshot(&self) -> Snapshot<'_> {
-        Snapshot {
-            job: &self.job,
-            weights: &self.weights,
-            extra_config: M::extra_config(&self.job),
-            step: self.position.step,
-        }
+    /// The leader writes, and the others send it their shares as it reads them.
+    fn write<T: Default>(&self, write: impl FnOnce(&Recorder, &Snapshot) -> Result<T>) -> Result<T> {
+        let Some(recorder) = &self.recorder else {
+            return self.optimizer.serve(&self.weights).map(|()| T::default());
+        };
+        let Self { job, weights, position: Position { step, .. }, .. } = self;
+        let written =
+            write(recorder, &Snapshot { job, weights, extra_config: M::extra_config(job), step: *step })?;
+        end_reading();
+        Ok(written)
     }
 
     fn save(&mut self) -> Result<()> {
         if self.is_saved {
             return Ok(());
         }
-        let (method, arrays) = self.method.state()?;
-        let state = State {
-            position: self.position.clone(),
-            settings: binding(self.job.settings.to_table()?),
-            origin: self.origin.clone(),
-            updates: self.optimizer.updates,
-            budget: (self.job.budget.tokens(), self.job.budget.cache_bytes()),
-            logs: self.logs.lengths()?,
-            elapsed_seconds: self.logs.elapsed_seconds(),
-            method,
-        };
-        let path = self.folder.save_checkpoint(&self.snapshot(), &self.optimizer, &arrays, &state)?;
-        self.is_saved = true;
-        self.folder.adopt(&self.job, &path)
+        let path = self.write(|Recorder { folder, logs, .. }, snapshot| {
+            let (method, arrays) = self.method.state()?;
+            let state = State {
+                position: self.position.clone(),
+                settings: binding(self.job.settings.to_table()?),
+                origin: self.origin.clone(),
+                updates: self.optimizer.updates,
+                budget: self.job.budget.get(),
+                logs: logs.lengths()?,
+                elapsed_seconds: logs.elapsed_seconds(),
+                method,
+            };
+            folder.save_checkpoint(snapshot, &self.optimizer, &arrays, &state)
+        })?;
+        (self.has_checkpoint, self.is_saved) = (true, true);
+        self.recorder.iter().try_for_each(|recorder| recorder.folder.adopt(&self.job, &path))
     }
 
     /// Only when the run ends or stops, since it takes as much space as the whole model.
     fn save_merged(&self) -> Result<()> {
-        if self.job.model.has_adapters() { self.folder.save_merged(&self.snapshot()) } else { Ok(()) }
+        if self.job.model.has_adapters() {
+            self.write(|recorder, snapshot| recorder.folder.save_merged(snapshot))
+        } else {
+            Ok(())
+        }
     }
 
     fn step(&mut self, step: usize) -> Result<()> {
-        let flops_before = flops::total();
-        let turn = Turn {
-            job: &self.job,
-            weights: &self.weights,
-            logs: &self.logs,
-            steps_done: step - 1,
-            is_last: step == self.steps,
-        };
+        let (job, flops_before) = (&self.job, flops::total());
+        let logs = self.recorder.as_ref().map(|recorder| &recorder.logs);
+        let turn =
+            Turn { job, weights: &self.weights, logs, steps_done: step - 1, is_last: step == self.steps };
         let batch = self.method.next_batch(turn)?;
-        let Step { loss, tokens, is_declined, headline, round, warnings } =
-            self.job.budget.fit(|is_again| {
-                if is_again {
-                    self.gradients.clear()?;
-                }
-                self.method.learn(turn, &batch, &mut self.gradients)
-            })?;
+        let shares = job.budget.fit_together(|is_again| {
+            if is_again {
+                self.gradients.clear()?;
+            }
+            let learned = self.method.learn(turn, &batch, &mut self.gradients);
+            // Also after running out of memory, because the others are waiting.
+            self.gradients.add_up()?;
+            Ok((learned?, self.gradients.norm()?, (flops::total() - flops_before) as f64))
+        })?;
+        let learned: Learned = shares.iter().map(|(learned, ..)| *learned).sum();
+        let (norm, flops) =
+            shares.iter().fold((0f64, 0.0), |(norm, flops), own| (norm.hypot(own.1), flops + own.2));
+        let outcome = self.method.conclude(turn, &batch, learned);
         (self.position.step, self.position.is_evaluated, self.is_saved) = (step, false, false);
 
-        let (norm, rate) =
-            (self.gradients.norm()?, schedule::rate(&self.job.settings.optimizer, step, self.steps));
-        if is_declined {
+        let rate = schedule::rate(&job.settings.optimizer, step, self.steps);
+        if outcome.is_declined {
             self.gradients.clear()?;
-        } else if !(loss.is_finite() && norm.is_finite()) {
+        } else if !(learned.loss.is_finite() && norm.is_finite()) {
             self.gradients.clear()?;
             self.position.skipped += 1;
-            self.warn(&format!("step {step} is skipped: its loss or gradient is not finite"))?;
-            if self.position.skipped >= MOST_SKIPPED.min(self.steps) {
-                return Err(anyhow!(
+            // The leader's failure ends the others.
+            if let Some(recorder) = &self.recorder {
+                recorder
+                    .warn(step, &format!("step {step} is skipped: its loss or gradient is not finite"))?;
+                ensure!(
+                    self.position.skipped < MOST_SKIPPED.min(self.steps),
                     "the loss or its gradient is not finite at step {step}; check the model's weights, or start again with a lower --lr"
-                ));
+                );
             }
         } else {
             self.position.skipped = 0;
-            let most = self.job.settings.optimizer.max_grad_norm;
+            let most = job.settings.optimizer.max_grad_norm;
             let scale = if most > 0.0 { (most / (norm + 1e-6)).min(1.0) } else { 1.0 };
             self.optimizer.step(&mut self.weights, &mut self.gradients, rate, scale)?;
         }
 
-        let flops = (flops::total() - flops_before) as f64;
-        let figures =
-            [("loss", loss), ("grad_norm", norm), ("lr", rate), ("tokens", tokens as f64), ("flops", flops)];
-        let peak = self.job.device.gpu().map(|gpu| ("gpu_bytes", gpu.peak_bytes() as f64));
-        self.logs.log("step", step, &figures.into_iter().chain(peak).collect())?;
-        round.map_or(Ok(()), |round| self.logs.log("round", step, &round))?;
-        warnings.iter().try_for_each(|warning| self.warn(warning))?;
-        self.progress.step(step, &[&headline, &figures[..2]].concat());
-        Ok(())
-    }
-
-    fn warn(&self, message: &str) -> Result<()> {
-        self.progress.warn(message);
-        self.logs.log_with("warning", self.position.step, &Vec::new(), Some(("message", message)))
+        let (loss, tokens) = (learned.loss, learned.tokens as f64);
+        let mut figures =
+            vec![("loss", loss), ("grad_norm", norm), ("lr", rate), ("tokens", tokens), ("flops", flops)];
+        figures.extend(job.device.gpu().map(|gpu| ("gpu_bytes", gpu.peak_bytes() as f64)));
+        self.recorder.iter_mut().try_for_each(|recorder| recorder.step(step, &figures, &outcome))
     }
 
     fn evaluate(&mut self) -> Result<()> {
@@ -261,17 +248,11 @@ impl<M: Method> Trainer<M> {
             return Ok(());
         }
         let step = self.position.step;
-        self.progress.evaluating();
-        let mut evaluation = self.method.evaluate(&self.job, &self.weights)?;
-        let rows = ("rows", evaluation.samples.len() as f64);
-        self.logs.log("eval", step, &[&evaluation.figures[..], &[rows]].concat())?;
-        for (source, figures) in &evaluation.by_source {
-            self.logs.log_with("eval_source", step, figures, Some(("source", source)))?;
-        }
-        evaluation.samples.iter_mut().for_each(|sample| sample.step = step);
-        self.logs.add_samples(&evaluation.samples)?;
-        self.progress.evaluation(step, &evaluation);
-        let merit = evaluation.merit();
+        self.recorder.iter().for_each(|recorder| recorder.progress.evaluating());
+        let evaluation = self.method.evaluate(&self.job, &self.weights)?;
+        // Machines may round differently, and all must agree on whether to save.
+        let merit = cluster::from_leader(Some(evaluation.merit()))?;
+        self.recorder.as_ref().map_or(Ok(()), |recorder| recorder.evaluation(step, evaluation))?;
         if step > 0 && merit.is_finite() && self.position.best.is_none_or(|(_, best)| merit > best) {
             self.position.best = Some((step, merit));
         }

@@ -13,6 +13,7 @@ mod layouts;
 mod mix;
 mod output;
 mod recipes;
+mod shards;
 mod shown;
 mod split;
 mod stepwise;

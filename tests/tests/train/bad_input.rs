@@ -155,3 +155,16 @@ fn weights_that_overflowed_are_not_saved() {
     scratch.train(&format!("{} --steps 1 --lr 1e39 --out run", on("dpo"))).fails(1, &["overflowed", "--lr"]);
     assert!(!scratch.path("run/model").exists());
 }
+
+#[test]
+fn a_process_that_cannot_reach_the_others_of_its_launcher_refuses_to_train_alone() {
+    let scratch = scratch();
+    for variable in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"] {
+        let cause = if cfg!(feature = "mpi") { "cannot reach the others" } else { "make mpi" };
+        scratch.train(&on("dpo")).env(variable, "4").fails(2, &["one of 4 processes", cause, variable]);
+        scratch.train("generate --model gpt2 a").env(variable, "4").fails(2, &["is for one process"]);
+        assert!(!scratch.path("runs").exists());
+    }
+    // A batch script has the job's number of tasks, and is itself one process.
+    scratch.train(&on("dpo")).env("SLURM_NTASKS", "4").env("SLURM_STEP_NUM_TASKS", "1").ok();
+}

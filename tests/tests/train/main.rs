@@ -1,6 +1,8 @@
 //! `rlhf-train`, through its command line, on the tiny models.
 
 mod bad_input;
+#[cfg(feature = "mpi")]
+mod cluster;
 mod command_reward;
 mod evaluation;
 mod gpu;

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::{METHODS, figures, on, wait_until, with_held_out};
 
 /// Flags under which everything that a checkpoint keeps matters.
-fn stateful(method: &str) -> String {
+pub fn stateful(method: &str) -> String {
     let online = "--kl-target 0.01 --kl-horizon 50 --unfrozen-layers 1 --save-rollouts --ppo-epochs 3";
     let own = match method {
         "ppo" => &format!("{online} --score-scaling running --center-scores"),
@@ -36,7 +36,7 @@ fn signal(child: &Child, name: &str) {
     );
 }
 
-fn has_done(scratch: &Scratch, step: usize) -> bool {
+pub fn has_done(scratch: &Scratch, step: usize) -> bool {
     std::fs::read_to_string(scratch.path("run/metrics.jsonl"))
         .is_ok_and(|text| text.contains(&format!("\"step\":{step},")))
 }

@@ -17,7 +17,7 @@ use self::summary::Summary;
 
 #[derive(Args)]
 pub struct InspectOptions {
-    /// A prepared file
+    /// A prepared file, or a folder or glob of shards
     file: PathBuf,
     /// Show this row, counted from 1, in place of the summary
     #[arg(long, value_name = "N", value_parser = |text: &str| text.parse::<NonZeroU64>().map_err(|_| "rows are counted from 1"))]
@@ -34,7 +34,12 @@ pub struct InspectOptions {
 }
 
 pub fn inspect(options: &InspectOptions) -> Result<()> {
-    let file = PreparedFile::open(&options.file)?;
+    let file = if options.file.is_file() {
+        PreparedFile::open_one(&options.file)
+    } else {
+        PreparedFile::open(&options.file)
+    }?;
+    ensure!(file.rows() > 0, "{} is a shard with no rows", options.file.display());
     let kind = kind(&file)?;
     let Some(number) = options.row.map(u64::from) else {
         let summary = Summary::of(&file, kind)?;

@@ -190,6 +190,7 @@ fn manifest_lines(manifest: &Manifest) -> Vec<String> {
             counts.read, counts.written, counts.held_out
         ),
     ];
+    lines.extend(manifest.shard.iter().map(|shard| format!("shard {}/{}", shard.index, shard.count)));
     lines.extend(counts.dropped.iter().map(|(reason, count)| format!("  {count} dropped: {reason}")));
     lines.extend(counts.shortened.iter().map(|(flag, count)| format!("  {count} shortened: cut by {flag}")));
     lines.extend(manifest.sources.iter().map(|source| {

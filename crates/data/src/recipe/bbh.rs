@@ -120,7 +120,7 @@ impl Recipe for Bbh {
         Ok(Self { ending, most_tokens: setup.max_length.min(MOST_TOKENS) })
     }
 
-    fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
+    fn convert(&self, record: &Record, setup: &Setup, _: u64) -> Result<Outcome> {
         let (question, target) = (record.text(&INPUT)?, record.text(&TARGET)?);
         // An empty target would be found in every response.
         if question.trim().is_empty() || target.trim().is_empty() {

@@ -46,7 +46,7 @@ impl Recipe for Gsm8k {
         Some(&self.encoder)
     }
 
-    fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
+    fn convert(&self, record: &Record, setup: &Setup, _: u64) -> Result<Outcome> {
         let (question, answer) = (record.text(&QUESTION)?, record.text(&ANSWER)?);
         let number = answer.rsplit(MARK).next().unwrap_or_default().trim().replace(',', "");
         let number = Some(number).filter(|number| number.parse().is_ok_and(f64::is_finite));

@@ -66,6 +66,7 @@ impl Recipe for Imdb {
     const KIND: Kind = Kind::Prompts;
     const DATASET: Option<&str> = Some("stanfordnlp/imdb");
     const ROLES: &[Role] = &[TEXT];
+    const IS_SEQUENTIAL: bool = true;
 
     type Options = ImdbOptions;
 
@@ -102,7 +103,7 @@ impl Recipe for Imdb {
         Ok(Self { opening: options.opening(), controls, end, room })
     }
 
-    fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
+    fn convert(&self, record: &Record, setup: &Setup, _: u64) -> Result<Outcome> {
         let (text, tokenizer) = (&record.text(&TEXT)?, &setup.tokenizer);
         let (prompt, prompt_ids) = match self.opening {
             Opening::Drawn if text.chars().nth(FEWEST_CHARACTERS - 1).is_none() => {

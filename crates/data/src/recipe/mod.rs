@@ -34,6 +34,7 @@ use crate::split::Rule;
 
 const TOO_LONG: &str = "longer than --max-length";
 const EMPTY_PROMPT: &str = "empty prompt";
+const UNWANTED: Outcome = Outcome::Dropped("another shard's");
 
 pub trait Recipe: Sized + Sync {
     const NAME: &str;
@@ -47,6 +48,9 @@ pub trait Recipe: Sized + Sync {
     /// The columns that it reads.
     const ROLES: &[Role];
 
+    /// Whether its finisher makes a row depend on those before it.
+    const IS_SEQUENTIAL: bool = false;
+
     type Options: Serialize;
 
     fn plan(options: &Self::Options) -> Plan<'_>;
@@ -56,8 +60,8 @@ pub trait Recipe: Sized + Sync {
 
     fn new(options: &Self::Options, setup: &Setup) -> Result<Self>;
 
-    /// Runs on any thread.
-    fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome>;
+    /// Runs on any thread. A row whose key is over `highest_key` is not wanted, and need not be tokenized.
+    fn convert(&self, record: &Record, setup: &Setup, highest_key: u64) -> Result<Outcome>;
 
     /// Finishes the kept rows of one split, in their order.
     fn finisher(&self, _setup: &Setup) -> impl FnMut(&mut Kept) -> Result<()> {

@@ -7,7 +7,7 @@ use rlhf_source::{Record, Role};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{EMPTY_PROMPT, Kept, Outcome, Plan, Recipe, Setup, TOO_LONG, sums};
+use super::{EMPTY_PROMPT, Kept, Outcome, Plan, Recipe, Setup, TOO_LONG, UNWANTED, sums};
 use crate::encode::{ChatOptions, Encoder};
 use crate::layout::{self, Reading, Votes};
 use crate::shaped::Shaped;
@@ -54,7 +54,7 @@ impl Recipe for Preference {
         Some(&self.encoder)
     }
 
-    fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
+    fn convert(&self, record: &Record, setup: &Setup, highest_key: u64) -> Result<Outcome> {
         let example = match layout::pair(record, &self.votes)? {
             Reading::Example(example) => example,
             Reading::Dropped(reason) => return Ok(Outcome::Dropped(reason)),
@@ -65,6 +65,10 @@ impl Recipe for Preference {
         }
         if shaped.has_empty_answer(0) {
             return Ok(Outcome::Dropped("empty chosen answer"));
+        }
+        let key = shaped.key(setup);
+        if key > highest_key {
+            return Ok(UNWANTED);
         }
         let (mut chosen, mut rejected) =
             (self.encoder.answered(&shaped, 0, setup)?, self.encoder.answered(&shaped, 1, setup)?);
@@ -102,7 +106,7 @@ impl Recipe for Preference {
             shortened: is_long.then_some("--max-length"),
             notes: notes.into_iter().map(|note| (note, 1)).collect(),
             layout: Some(layout),
-            ..setup.keep(row, shaped.key(setup), &shaped.texts())
+            ..setup.keep(row, key, &shaped.texts())
         }))
     }
 

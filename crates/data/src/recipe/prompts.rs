@@ -8,7 +8,7 @@ use rlhf_text::{Message, Speaker};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::{EMPTY_PROMPT, Kept, Outcome, Plan, Recipe, Setup, TOO_LONG, sums};
+use super::{EMPTY_PROMPT, Kept, Outcome, Plan, Recipe, Setup, TOO_LONG, UNWANTED, sums};
 use crate::encode::{ChatOptions, Encoded, Encoder};
 use crate::layout::{self, Reading};
 use crate::shaped::Shaped;
@@ -71,7 +71,7 @@ impl Recipe for Prompts {
         Some(&self.encoder)
     }
 
-    fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
+    fn convert(&self, record: &Record, setup: &Setup, highest_key: u64) -> Result<Outcome> {
         let example = match layout::prompt(record)? {
             Reading::Example(example) => example,
             Reading::Dropped(reason) => return Ok(Outcome::Dropped(reason)),
@@ -81,7 +81,11 @@ impl Recipe for Prompts {
         let kept =
             |name: &String| Ok((name.clone(), record.column(name)?.map_or(Ok(Value::Null), Field::to_json)?));
         let (layout, others) = (example.layout, self.keep.iter().map(kept).collect::<Result<_>>()?);
-        let mut outcome = prompt_row(&self.encoder, &self.encoder.shape(example)?, (target, others), setup)?;
+        let shaped = self.encoder.shape(example)?;
+        if shaped.key(setup) > highest_key {
+            return Ok(UNWANTED);
+        }
+        let mut outcome = prompt_row(&self.encoder, &shaped, (target, others), setup)?;
         if let Outcome::Kept(kept) = &mut outcome {
             kept.layout = Some(layout);
         }

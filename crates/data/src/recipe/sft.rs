@@ -5,7 +5,7 @@ use rlhf_format::{IGNORE, Kind, LabelledRow, Row};
 use rlhf_source::{Record, Role};
 use serde_json::json;
 
-use super::{EMPTY_PROMPT, Kept, Outcome, Plan, Recipe, Setup, TOO_LONG, sums};
+use super::{EMPTY_PROMPT, Kept, Outcome, Plan, Recipe, Setup, TOO_LONG, UNWANTED, sums};
 use crate::encode::{ChatOptions, Encoded, Encoder};
 use crate::layout::{self, Layout, Reading};
 use crate::split::Rule;
@@ -38,18 +38,16 @@ impl Recipe for Sft {
         Some(&self.encoder)
     }
 
-    fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
+    fn convert(&self, record: &Record, setup: &Setup, highest_key: u64) -> Result<Outcome> {
         if let Some((layout, text)) = layout::document(record)? {
             if text.trim().is_empty() {
                 return Ok(Outcome::Dropped("empty text"));
             }
-            return Ok(self.label(
-                self.encoder.document(&text, setup)?,
-                layout,
-                setup.key(&text),
-                &[&text],
-                setup,
-            ));
+            let key = setup.key(&text);
+            if key > highest_key {
+                return Ok(UNWANTED);
+            }
+            return Ok(self.label(self.encoder.document(&text, setup)?, layout, key, &[&text], setup));
         }
         let example = match layout::demonstration(record)? {
             Reading::Example(example) => example,
@@ -62,13 +60,11 @@ impl Recipe for Sft {
         if shaped.has_empty_prompt() {
             return Ok(Outcome::Dropped(EMPTY_PROMPT));
         }
-        Ok(self.label(
-            self.encoder.answered(&shaped, 0, setup)?,
-            layout,
-            shaped.key(setup),
-            &shaped.texts(),
-            setup,
-        ))
+        let key = shaped.key(setup);
+        if key > highest_key {
+            return Ok(UNWANTED);
+        }
+        Ok(self.label(self.encoder.answered(&shaped, 0, setup)?, layout, key, &shaped.texts(), setup))
     }
 }
 

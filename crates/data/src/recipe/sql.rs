@@ -7,7 +7,7 @@ use rlhf_format::{Kind, PreferenceRow, Row};
 use rlhf_source::{Record, Role};
 use serde_json::json;
 
-use super::{Outcome, Plan, Recipe, Setup, TOO_LONG};
+use super::{Outcome, Plan, Recipe, Setup, TOO_LONG, UNWANTED};
 use crate::split::Rule;
 
 const CONTEXT: Role = Role::new("context", &[]);
@@ -56,10 +56,14 @@ impl Recipe for Sql {
         Ok(Self { eos: setup.eos()? })
     }
 
-    fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
+    fn convert(&self, record: &Record, setup: &Setup, highest_key: u64) -> Result<Outcome> {
         let (context, question, answer) =
             (&*record.text(&CONTEXT)?, &*record.text(&QUESTION)?, &*record.text(&ANSWER)?);
         let prompt = ["context:", context, " question:", question, " answer:"].concat();
+        let key = setup.key(&prompt);
+        if key > highest_key {
+            return Ok(UNWANTED);
+        }
         let prompt_ids = setup.tokenizer.encode(&prompt)?;
         if !PROMPT_TOKENS.contains(&prompt_ids.len()) {
             return Ok(Outcome::Dropped("prompt outside 25 to 65 tokens"));
@@ -78,6 +82,6 @@ impl Recipe for Sql {
         if row.length() > setup.max_length {
             return Ok(Outcome::Dropped(TOO_LONG));
         }
-        Ok(Outcome::Kept(setup.keep(row, setup.key(&prompt), &[context, question, answer])))
+        Ok(Outcome::Kept(setup.keep(row, key, &[context, question, answer])))
     }
 }

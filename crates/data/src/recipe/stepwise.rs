@@ -13,7 +13,7 @@ use rlhf_text::StepLayout;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Kept, Outcome, Plan, Recipe, Setup};
+use super::{Kept, Outcome, Plan, Recipe, Setup, UNWANTED};
 use crate::cli::unescape;
 use crate::layout;
 use crate::layout::steps::{Solution, Steps};
@@ -84,8 +84,12 @@ impl Recipe for Stepwise {
         Ok(Self { options: options.clone(), tokens, steps: Steps::default() })
     }
 
-    fn convert(&self, record: &Record, setup: &Setup) -> Result<Outcome> {
+    fn convert(&self, record: &Record, setup: &Setup, highest_key: u64) -> Result<Outcome> {
         let Solution { layout, prompt, steps } = self.steps.read(record)?;
+        let key = setup.key(&prompt);
+        if key > highest_key {
+            return Ok(UNWANTED);
+        }
         let (steps, mut verdicts): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
         if self.options.train_on_last_step_only {
             verdicts.iter_mut().rev().skip(1).for_each(|verdict| *verdict = IGNORE);
@@ -125,7 +129,7 @@ impl Recipe for Stepwise {
             shortened: is_cut.then_some(flag),
             lost_labels: labelled < verdicts.iter().filter(|&&verdict| verdict != IGNORE).count(),
             notes: vec![("steps contain the separator, which moves no label", with_separator as u64)],
-            ..setup.keep(Row::Labelled(LabelledRow { input_ids, labels }), setup.key(&prompt), &texts)
+            ..setup.keep(Row::Labelled(LabelledRow { input_ids, labels }), key, &texts)
         }))
     }
 

@@ -30,12 +30,13 @@ impl Benchmark {
         for input in inputs {
             let (mut fault, mut rows) = (Ok(()), 0);
             input.read(&selection, None, |chunk| {
-                let read = chunk.visit(&selection, |row, visit| match visit {
-                    Visit::Row(record) | Visit::Rejected(record) => {
-                        questions(record).with_context(|| chunk.place(row))
-                    }
-                    Visit::Malformed(error) => Err(error.context(chunk.place(row))),
-                });
+                let read =
+                    chunk.visit(&Vec::from_iter(0..chunk.rows()), &selection, |row, visit| match visit {
+                        Visit::Row(record) | Visit::Rejected(record) => {
+                            questions(record).with_context(|| chunk.place(row))
+                        }
+                        Visit::Malformed(error) => Err(error.context(chunk.place(row))),
+                    });
                 fault = read.map(|all| {
                     all.iter().inspect(|_| rows += 1).flatten().for_each(|words| benchmark.add(words))
                 });

@@ -19,7 +19,7 @@ pub fn updates(trial: &mut Trial) -> Result<()> {
     let (mut adam, mut squares) = (AdamW::new(vec![variable.clone()], settings)?, variable.zeros_like()?);
     let mut optimizer = Optimizer::new(
         &case.layout,
-        trial.device,
+        &mut case.weights,
         Hyperparameters { rule, beta1, beta2, epsilon, weight_decay },
     )?;
     let mut gradients = Gradients::zeros(&case.layout, trial.device)?;

@@ -67,8 +67,15 @@ impl Buffer {
         }
     }
 
-    pub fn clear(&self) -> Result<()> {
-        self.gpu().run(Command::Clear { address: self.at(0), bytes: self.block.bytes })
+    /// Its address and precision.
+    pub fn place_of(&self, range: Range<usize>) -> (Address, Precision) {
+        assert!(range.end <= self.len());
+        (self.at(range.start), self.precision)
+    }
+
+    pub fn clear(&self, range: Range<usize>) -> Result<()> {
+        let bytes = range.len() * self.precision.bytes();
+        self.gpu().run(Command::Clear { address: self.place_of(range).0, bytes })
     }
 
     pub fn duplicate(&self) -> Result<Self> {

@@ -3,10 +3,11 @@
 use anyhow::Result;
 
 use crate::Precision;
+use crate::cluster::Exchange;
 
 pub type Address = u64;
 
-pub trait Driver: Send {
+pub(crate) trait Driver: Send {
     /// `None` when the memory is used up. Aligned to 256 bytes.
     fn allocate(&mut self, bytes: usize) -> Result<Option<Address>>;
 
@@ -28,6 +29,12 @@ pub trait Driver: Send {
     fn capture(&mut self, commands: &[Command]) -> Result<()>;
 
     fn replay(&mut self) -> Result<()>;
+
+    /// Follows the work given so far, and runs beside what is given next.
+    fn start_exchange(&mut self, exchange: Exchange) -> Result<()>;
+
+    /// The work given next follows them.
+    fn await_exchanges(&mut self) -> Result<()>;
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -28,6 +28,7 @@ use self::driver::{Address, Argument, Command, Driver};
 pub(crate) use self::product::{Operand, product, scaled_product};
 use self::replay::Recording;
 pub use self::replay::Replay;
+use crate::cluster::Exchange;
 use crate::{Device, Precision};
 
 /// The numbers that a thread loads at once.
@@ -58,7 +59,7 @@ struct State {
 }
 
 /// An allocation failed.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct OutOfMemory {
     /// What was held, and what was asked for on top of it.
     pub wanted_bytes: usize,
@@ -232,6 +233,14 @@ impl Gpu {
         state
             .run(Command::Launch { kernel, grid, arguments })
             .with_context(|| format!("cannot launch {name}"))
+    }
+
+    pub(crate) fn start_exchange(&self, exchange: Exchange) -> Result<()> {
+        lock(&self.state).driver.start_exchange(exchange)
+    }
+
+    pub(crate) fn await_exchanges(&self) -> Result<()> {
+        lock(&self.state).driver.await_exchanges()
     }
 
     fn run(&self, command: Command) -> Result<()> {

@@ -2,6 +2,7 @@ use rayon::prelude::*;
 
 use super::Update;
 use crate::Weights;
+use crate::cluster::Part;
 use crate::cpu::math::sum;
 use crate::cpu::vectorized;
 use crate::storage::Storage;
@@ -19,9 +20,15 @@ fn flush(moment: f32) -> f32 {
     if moment.abs() < 1e-35 { 0.0 } else { moment }
 }
 
-pub fn update(update: Update, weights: &mut Weights, state: [&mut Storage; 3]) {
-    let (weights, [gradients, means, squares]) =
-        (weights.trained.floats_mut(), state.map(Storage::floats_mut));
+pub fn update(
+    update: Update,
+    part: Part,
+    weights: &mut Weights,
+    gradients: &mut Storage,
+    moments: [&mut Storage; 2],
+) {
+    let [weights, gradients] = [&mut weights.trained, gradients].map(|all| all.part_mut(part.flat.clone()));
+    let [means, squares] = moments.map(|own| own.part_mut(part.packed.clone()));
     let tasks = |floats| <[f32]>::par_chunks_mut(floats, TASK);
     (tasks(weights), tasks(gradients), tasks(means), tasks(squares)).into_par_iter().for_each(
         |(weights, gradients, means, squares)| {

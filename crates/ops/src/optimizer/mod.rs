@@ -1,4 +1,5 @@
-//! Weight updates with PyTorch's formulas: one pass scales the gradient, updates and zeroes it.
+//! Weight updates with PyTorch's formulas: one pass scales the gradient, updates and zeroes it. Each process
+//! keeps the state of, and updates, only its own share of the weights.
 
 mod cpu;
 mod cuda;
@@ -7,9 +8,13 @@ use std::borrow::Cow;
 
 use anyhow::Result;
 
+use crate::cluster::{self, Collective, Sharded, Shards};
 use crate::device::on_device;
 use crate::storage::Storage;
-use crate::{Device, Gradients, Layout, Param, Precision, Weights};
+use crate::{Gradients, Layout, Param, Weights};
+
+/// What the master weights are called beside the two [`Moment`]s.
+pub(crate) const MASTER: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
@@ -41,8 +46,8 @@ pub struct Optimizer {
     hyperparameters: Hyperparameters,
     /// How many it has made.
     pub updates: u64,
-    means: Storage,
-    squares: Storage,
+    shards: Shards,
+    moments: [Sharded; 2],
 }
 
 /// One step's coefficients.
@@ -61,33 +66,45 @@ struct Update {
     epsilon: f32,
 }
 
-/// The Euclidean norm of f32 numbers.
+/// The Euclidean norm.
 pub(crate) fn norm(numbers: &Storage) -> Result<f64> {
     let partial_squares = on_device!(numbers.device(), partial_squares(numbers));
     Ok(partial_squares.into_iter().map(f64::from).sum::<f64>().sqrt())
 }
 
 impl Optimizer {
-    pub fn new(layout: &Layout, device: Device, hyperparameters: Hyperparameters) -> Result<Self> {
-        let zeros = || Storage::zeros(device, layout.trained_len(), Precision::F32);
-        Ok(Self { hyperparameters, updates: 0, means: zeros()?, squares: zeros()? })
+    /// All processes call it together, with the same weights.
+    pub fn new(layout: &Layout, weights: &mut Weights, hyperparameters: Hyperparameters) -> Result<Self> {
+        let shards = Shards::new(layout.trained_len());
+        weights.master.iter_mut().try_for_each(|master| master.narrow_to(shards))?;
+        // GPUs connect at their first exchange, and must do so while there is memory for that.
+        spread(weights, shards)?;
+        let zeros = |moment: Moment| Sharded::zeros(moment as u8, weights.device(), shards);
+        Ok(Self {
+            hyperparameters,
+            updates: 0,
+            shards,
+            moments: [zeros(Moment::Mean)?, zeros(Moment::Square)?],
+        })
     }
 
+    /// Among several processes only the leader reads this, or `Weights`, while the others [`Self::serve`].
     pub fn read(&self, moment: Moment, param: Param) -> Result<Cow<'_, [f32]>> {
-        [&self.means, &self.squares][moment as usize].read(param.range())
+        self.moments[moment as usize].read(param.range())
     }
 
-    /// Sets a parameter's moment to what `write` leaves in a slice of its size.
-    pub fn fill(
-        &mut self,
-        moment: Moment,
-        param: Param,
-        write: impl FnOnce(&mut [f32]) -> Result<()>,
-    ) -> Result<()> {
-        crate::weights::fill([&mut self.means, &mut self.squares][moment as usize], None, param, write)
+    /// Sends the leader what it reads of this process's share, until it calls [`cluster::end_reading`].
+    pub fn serve(&self, weights: &Weights) -> Result<()> {
+        cluster::serve(&Vec::from_iter(self.moments.iter().chain(&weights.master)))
     }
 
-    /// Moves the weights by `gradients × gradient_scale` and leaves the gradients at zero.
+    /// Sets a parameter's moment.
+    pub fn write(&mut self, moment: Moment, param: Param, floats: &[f32]) -> Result<()> {
+        self.moments[moment as usize].write(param.offset, floats)
+    }
+
+    /// Moves the weights by `gradients × gradient_scale` and leaves the gradients at zero. They must have been
+    /// [added up](Gradients::add_up).
     pub fn step(
         &mut self,
         weights: &mut Weights,
@@ -114,10 +131,22 @@ impl Optimizer {
             root_correction: correction(beta2).sqrt().recip() as f32,
             epsilon: epsilon as f32,
         };
-        on_device!(
-            weights.device(),
-            update(update, weights, [&mut gradients.flat, &mut self.means, &mut self.squares])
-        );
-        Ok(())
+        for part in self.shards.own_parts(0..self.shards.len) {
+            let moments = self.moments.each_mut().map(|moment| &mut moment.packed);
+            on_device!(weights.device(), update(update, part, weights, &mut gradients.flat, moments));
+        }
+        spread(weights, self.shards)
     }
+}
+
+/// Gives every process the weights that the others own.
+#[expect(unsafe_code)]
+fn spread(weights: &mut Weights, shards: Shards) -> Result<()> {
+    if shards.owners == 1 {
+        return Ok(());
+    }
+    // SAFETY: the weights are borrowed until the exchanges have been waited for.
+    let start = |bucket| unsafe { weights.trained.start_exchange(Collective::AllGather, bucket) };
+    let started = shards.buckets(0..shards.len).try_for_each(start);
+    weights.trained.await_exchanges().and(started)
 }

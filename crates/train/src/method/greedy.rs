@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::Sample;
 use crate::batch::mean;
+use crate::cluster;
 use crate::job::Job;
 use crate::settings::value::count_or_zero;
 
@@ -35,8 +36,10 @@ pub fn samples(job: &Job, weights: &Weights, rows: &[(&[u32], &[u32])]) -> Resul
         new_tokens: most.min(job.model.room_after(tokens.len())),
         seeds: vec![0],
     }));
-    let generate = |_| job.model.generate(weights, job.greedy(), &prompts, |response| response.tokens());
-    let mut answers = job.budget.fit(generate)?.into_iter();
+    let of_own = |own: &[_]| {
+        job.budget.fit(|_| job.model.generate(weights, job.greedy(), own, |response| response.tokens()))
+    };
+    let mut answers = cluster::map(&prompts, Prompt::most_tokens, of_own)?.into_iter();
     let sample = |(prompt, target): &(&[u32], &[u32])| {
         Ok(Sample {
             prompt: Some(job.tokenizer.decode(prompt)?),

@@ -9,7 +9,8 @@ use rlhf_ops::{Gradients, Tape, Weights};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::online::{Batch, Learned, Learner, Piece, Rollout, Token};
+use super::Learned;
+use super::online::{Batch, Learner, Piece, Rollout, Token};
 use crate::batch::{Moments, backpropagate};
 use crate::job::Job;
 use crate::settings::Settings;

@@ -20,7 +20,7 @@ use rlhf_format::Kind;
 use rlhf_models::{Stored, Task};
 use rlhf_ops::{Array, Gradients, Weights};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
@@ -34,6 +34,7 @@ pub use prm::{Prm, STEP_SEPARATOR, chances_of_right, judge_steps};
 pub use reward::{CHAT_OPTIONS, RewardModel};
 pub use sft::Sft;
 
+use crate::batch::Mean;
 use crate::job::Job;
 use crate::memory::Needs;
 use crate::reward::RewardSettings;
@@ -115,9 +116,11 @@ pub trait Method: Sized {
 
     fn next_batch(&mut self, turn: Turn) -> Result<Self::Batch>;
 
-    /// Adds the batch's gradient into `gradients`. It is tried again if it runs out of memory, so it
-    /// changes nothing else until it can no longer fail.
-    fn learn(&mut self, turn: Turn, batch: &Self::Batch, gradients: &mut Gradients) -> Result<Step>;
+    /// Adds the gradient of this process's share of the batch into `gradients`. It is tried again if memory runs out.
+    fn learn(&self, turn: Turn, batch: &Self::Batch, gradients: &mut Gradients) -> Result<Learned>;
+
+    /// Ends a step, in which all processes together have `learned` so much.
+    fn conclude(&mut self, turn: Turn, batch: &Self::Batch, learned: Learned) -> Step;
 
     /// It fits its own work to the budget, because not all of it may be done twice.
     fn evaluate(&mut self, job: &Job, weights: &Weights) -> Result<Evaluation>;
@@ -163,18 +166,39 @@ pub struct Outline {
 pub struct Turn<'a> {
     pub job: &'a Job,
     pub weights: &'a Weights,
-    pub logs: &'a Logs,
+    /// The leader's.
+    pub logs: Option<&'a Logs>,
     pub steps_done: usize,
     pub is_last: bool,
 }
 
 pub type Figures = Vec<(&'static str, f64)>;
 
-#[derive(Default)]
-pub struct Step {
+/// What some of a batch has come to. Those of its pieces add up.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Learned {
     pub loss: f64,
     /// The tokens that went through the model.
     pub tokens: usize,
+    /// Response tokens whose policy loss was the clipped one.
+    pub clipped: f64,
+    /// Of each response token's probability now to that when it was drawn.
+    pub ratio: Mean,
+}
+
+impl std::iter::Sum for Learned {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |all, part| Self {
+            loss: all.loss + part.loss,
+            tokens: all.tokens + part.tokens,
+            clipped: all.clipped + part.clipped,
+            ratio: all.ratio.with(part.ratio),
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Step {
     /// The method wants no update from this batch.
     pub is_declined: bool,
     /// For the progress bar.

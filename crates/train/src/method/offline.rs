@@ -6,14 +6,16 @@ use rlhf_models::Task;
 use rlhf_ops::{Gradients, Weights};
 use serde_json::{Map, Value};
 
-use super::{Evaluation, Method, Outline, Step, Turn};
+use super::{Evaluation, Learned, Method, Outline, Step, Turn};
+use crate::batch::{learn_in_pieces, pieces};
+use crate::cluster;
 use crate::data::Stream;
 use crate::job::Job;
 use crate::memory::Needs;
 use crate::settings::Settings;
 
 pub trait Objective: Sized {
-    type Row: TryFrom<Row>;
+    type Row: TryFrom<Row> + Clone;
     const TASK: Task;
 
     /// Checks and completes the settings. `needs` start as those of one pass over each row.
@@ -24,14 +26,18 @@ pub trait Objective: Sized {
     /// `weights` are those of the starting model.
     fn start(job: &Job, weights: &Weights) -> Result<Self>;
 
-    /// Adds the rows' gradient into `gradients`.
+    /// How many of a row's tokens go through the model.
+    fn tokens(job: &Job, row: &Self::Row) -> usize;
+
+    /// Adds the gradient of a piece of the batch into `gradients`. Gives its part of the batch's loss, and the tokens
+    /// that it computed.
     fn learn(
         &self,
         job: &Job,
         weights: &Weights,
-        rows: &[Self::Row],
+        piece_and_batch: (&[Self::Row], &[Self::Row]),
         gradients: &mut Gradients,
-    ) -> Result<Step>;
+    ) -> Result<(f64, usize)>;
 
     /// As [`Method::evaluate`], always on the same `rows`.
     fn evaluate(&mut self, job: &Job, weights: &Weights, rows: &[Self::Row]) -> Result<Evaluation>;
@@ -81,12 +87,25 @@ impl<O: Objective> Method for Offline<O> {
         self.rows.get_or_insert_with(|| job.data.stream(taken)).batch(size)
     }
 
-    fn learn(&mut self, turn: Turn, rows: &Self::Batch, gradients: &mut Gradients) -> Result<Step> {
-        let step = self.objective.learn(turn.job, turn.weights, rows, gradients)?;
-        let is_declined = step.tokens == 0;
+    fn learn(
+        &self,
+        Turn { job, weights, .. }: Turn,
+        batch: &Self::Batch,
+        gradients: &mut Gradients,
+    ) -> Result<Learned> {
+        let tokens = |row: &O::Row| O::tokens(job, row);
+        let own = cluster::own(batch, tokens);
+        learn_in_pieces(pieces(&own, job.budget.tokens(), tokens), gradients, |piece, gradients| {
+            let (loss, tokens) = self.objective.learn(job, weights, (piece, batch), gradients)?;
+            Ok(Learned { loss, tokens, ..Learned::default() })
+        })
+    }
+
+    fn conclude(&mut self, _: Turn, _: &Self::Batch, learned: Learned) -> Step {
+        let is_declined = learned.tokens == 0;
         let warnings =
             Vec::from_iter(is_declined.then(|| "a step is skipped: its rows have nothing to learn".into()));
-        Ok(Step { is_declined, warnings, ..step })
+        Step { is_declined, warnings, ..Step::default() }
     }
 
     fn evaluate(&mut self, job: &Job, weights: &Weights) -> Result<Evaluation> {

@@ -9,8 +9,9 @@ use rlhf_ops::{Gradients, Weights};
 use serde_json::{Map, Value as Json};
 
 use super::offline::Objective;
-use super::{Evaluation, Figures, Sample, Step};
-use crate::batch::{backpropagate, mean, pieces};
+use super::{Evaluation, Figures, Sample};
+use crate::batch::{backpropagate, mean};
+use crate::cluster;
 use crate::job::Job;
 use crate::reading::{self, Text};
 
@@ -54,24 +55,24 @@ impl Objective for Prm {
         Ok(Self)
     }
 
+    fn tokens(job: &Job, row: &LabelledRow) -> usize {
+        needed(job, row).len()
+    }
+
     fn learn(
         &self,
         job: &Job,
         weights: &Weights,
-        rows: &[LabelledRow],
+        (piece, batch): (&[LabelledRow], &[LabelledRow]),
         gradients: &mut Gradients,
-    ) -> Result<Step> {
-        let labelled = rows.iter().flat_map(LabelledRow::labelled).count() as f64;
-        let mut step = Step::default();
-        for piece in pieces(rows, job.budget.tokens(), |row| needed(job, row).len()) {
-            let mut tape = job.tape(weights);
-            let (logits, tokens) = reading::outputs(&job.model, &mut tape, &texts(job, piece))?;
-            step.tokens += tokens;
-            step.loss += backpropagate(tape, [&logits], gradients, |[logits]| {
-                losses(piece, logits)?.sum_all()? / labelled
-            })?;
-        }
-        Ok(step)
+    ) -> Result<(f64, usize)> {
+        let (mut tape, labelled) =
+            (job.tape(weights), batch.iter().flat_map(LabelledRow::labelled).count() as f64);
+        let (logits, tokens) = reading::outputs(&job.model, &mut tape, &texts(job, piece))?;
+        let loss = backpropagate(tape, [&logits], gradients, |[logits]| {
+            losses(piece, logits)?.sum_all()? / labelled
+        })?;
+        Ok((loss, tokens))
     }
 
     fn evaluate(&mut self, job: &Job, weights: &Weights, held_out: &[LabelledRow]) -> Result<Evaluation> {
@@ -97,7 +98,13 @@ impl Objective for Prm {
 
 /// Each row with the chance that each of its steps is right, and every step's loss.
 pub fn judge_steps(job: &Job, weights: &Weights, rows: &[LabelledRow]) -> Result<(Vec<Sample>, Vec<f64>)> {
-    let logits = reading::all_outputs(job, (&job.model, weights), &texts(job, rows))?;
+    let of_own = |own: &[LabelledRow]| {
+        let mut logits =
+            reading::all_outputs(job, (&job.model, weights), &texts(job, own))?.to_vec2::<f64>()?.into_iter();
+        Ok(own.iter().map(|row| Vec::from_iter(logits.by_ref().take(row.labelled().count()))).collect())
+    };
+    let logits =
+        Tensor::new(cluster::map(rows, |row| Prm::tokens(job, row), of_own)?.concat(), &Device::Cpu)?;
     let mut chances = chances_of_right(&logits)?.into_iter();
     let mut samples = Vec::new();
     for row in rows {

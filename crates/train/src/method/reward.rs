@@ -9,8 +9,9 @@ use rlhf_text::ChatTemplate;
 use serde_json::{Map, Value};
 
 use super::offline::Objective;
-use super::{Evaluation, Sample, Step};
-use crate::batch::{backpropagate, log_sigmoid, mean, pieces};
+use super::{Evaluation, Sample};
+use crate::batch::{backpropagate, column, log_sigmoid, mean};
+use crate::cluster;
 use crate::job::Job;
 use crate::memory::Needs;
 use crate::reading::{self, Text};
@@ -46,31 +47,31 @@ impl Objective for RewardModel {
         Ok(Self)
     }
 
+    fn tokens(job: &Job, row: &PreferenceRow) -> usize {
+        let prompts = if reading::shares_prefixes(&job.model) { 1 } else { 2 };
+        prompts * row.prompt_ids.len() + row.chosen_ids.len() + row.rejected_ids.len()
+    }
+
     fn learn(
         &self,
         job: &Job,
         weights: &Weights,
-        rows: &[PreferenceRow],
+        (piece, batch): (&[PreferenceRow], &[PreferenceRow]),
         gradients: &mut Gradients,
-    ) -> Result<Step> {
-        let prompts = if reading::shares_prefixes(&job.model) { 1 } else { 2 };
-        let tokens = |row: &PreferenceRow| {
-            prompts * row.prompt_ids.len() + row.chosen_ids.len() + row.rejected_ids.len()
-        };
-        let mut step = Step::default();
-        for piece in pieces(rows, job.budget.tokens(), tokens) {
-            let mut tape = job.tape(weights);
-            let (scores, tokens) = reading::outputs(&job.model, &mut tape, &texts(piece))?;
-            step.tokens += tokens;
-            step.loss += backpropagate(tape, [&scores], gradients, |[scores]| {
-                log_sigmoid(&margins(scores)?)?.sum_all()? / -(rows.len() as f64)
-            })?;
-        }
-        Ok(step)
+    ) -> Result<(f64, usize)> {
+        let mut tape = job.tape(weights);
+        let (scores, tokens) = reading::outputs(&job.model, &mut tape, &texts(piece))?;
+        let loss = backpropagate(tape, [&scores], gradients, |[scores]| {
+            log_sigmoid(&margins(scores)?)?.sum_all()? / -(batch.len() as f64)
+        })?;
+        Ok((loss, tokens))
     }
 
     fn evaluate(&mut self, job: &Job, weights: &Weights, rows: &[PreferenceRow]) -> Result<Evaluation> {
-        let scores = reading::all_outputs(job, (&job.model, weights), &texts(rows))?;
+        let of_own = |own: &[_]| {
+            Ok(reading::all_outputs(job, (&job.model, weights), &texts(own))?.reshape(((), 2))?.to_vec2()?)
+        };
+        let scores = column(cluster::map(rows, |row| Self::tokens(job, row), of_own)?.concat())?;
         let margins = margins(&scores)?;
         let [scores, losses, margins] =
             [scores, log_sigmoid(&margins)?.neg()?, margins].map(|all| all.flatten_all()?.to_vec1::<f64>());

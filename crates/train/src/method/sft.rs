@@ -6,8 +6,9 @@ use rlhf_models::Task;
 use rlhf_ops::{Gradients, Tape, Weights};
 
 use super::offline::Objective;
-use super::{Evaluation, Step, greedy};
-use crate::batch::{Answers, backpropagate, mean, pieces};
+use super::{Evaluation, greedy};
+use crate::batch::{Answers, Mean, backpropagate, pieces};
+use crate::cluster;
 use crate::job::Job;
 use crate::memory::Needs;
 
@@ -18,14 +19,22 @@ fn learned(row: &LabelledRow) -> impl DoubleEndedIterator<Item = (usize, u32)> {
     row.labelled().filter(|&(place, _)| place > 0)
 }
 
-fn in_pieces<'a>(job: &Job, rows: &'a [LabelledRow]) -> impl Iterator<Item = Answers> + use<'a> {
-    let needed = |row: &LabelledRow| learned(row).next_back().map_or(0, |(place, _)| place);
-    let answers = pieces(rows, job.budget.tokens(), needed).map(|rows| {
-        let mut answers = Answers::default();
-        rows.iter().for_each(|row| answers.push_labelled(&row.input_ids, &Vec::from_iter(learned(row))));
-        answers
-    });
-    answers.filter(|answers| !answers.targets.is_empty())
+fn answers(rows: &[LabelledRow]) -> Answers {
+    let mut answers = Answers::default();
+    rows.iter().for_each(|row| answers.push_labelled(&row.input_ids, &Vec::from_iter(learned(row))));
+    answers
+}
+
+/// Each row's, over its learned tokens.
+fn mean_log_probs(job: &Job, weights: &Weights, rows: &[LabelledRow]) -> Result<Vec<Mean>> {
+    let all = pieces(rows, job.budget.tokens(), |row| Sft::tokens(job, row)).map(answers);
+    let of_piece = |answers: Answers| {
+        answers.log_probs(&job.model, &mut Tape::inference(weights), None)?.array().to_vec()
+    };
+    let log_probs: Vec<_> =
+        all.filter(|answers| !answers.targets.is_empty()).map(of_piece).collect::<Result<_>>()?;
+    let mut log_probs = log_probs.into_iter().flatten();
+    Ok(rows.iter().map(|row| Mean::of(log_probs.by_ref().take(learned(row).count()))).collect())
 }
 
 impl Objective for Sft {
@@ -40,35 +49,34 @@ impl Objective for Sft {
         Ok(Self)
     }
 
+    fn tokens(_: &Job, row: &LabelledRow) -> usize {
+        learned(row).next_back().map_or(0, |(place, _)| place)
+    }
+
     fn learn(
         &self,
         job: &Job,
         weights: &Weights,
-        rows: &[LabelledRow],
+        (piece, batch): (&[LabelledRow], &[LabelledRow]),
         gradients: &mut Gradients,
-    ) -> Result<Step> {
-        let (count, mut step) = (rows.iter().flat_map(learned).count() as f64, Step::default());
-        for answers in in_pieces(job, rows) {
-            let mut tape = job.tape(weights);
-            let log_probs = answers.log_probs(&job.model, &mut tape, None)?;
-            step.tokens += answers.forest.len();
-            step.loss +=
-                backpropagate(tape, [&log_probs], gradients, |[log_probs]| log_probs.sum_all()? / -count)?;
+    ) -> Result<(f64, usize)> {
+        let (answers, count) = (answers(piece), batch.iter().flat_map(learned).count() as f64);
+        if answers.targets.is_empty() {
+            return Ok((0.0, 0));
         }
-        Ok(step)
+        let mut tape = job.tape(weights);
+        let log_probs = answers.log_probs(&job.model, &mut tape, None)?;
+        let loss = backpropagate(tape, [&log_probs], gradients, |[log_probs]| log_probs.sum_all()? / -count)?;
+        Ok((loss, answers.forest.len()))
     }
 
     fn evaluate(&mut self, job: &Job, weights: &Weights, rows: &[LabelledRow]) -> Result<Evaluation> {
-        let of_piece = |answers: Answers| {
-            answers.log_probs(&job.model, &mut Tape::inference(weights), None)?.array().to_vec()
-        };
-        let log_probs =
-            job.budget.fit(|_| in_pieces(job, rows).map(of_piece).collect::<Result<Vec<_>>>())?.concat();
-        let before = |row| rows[..row].iter().flat_map(learned).count();
+        let of_own = |own: &[_]| job.budget.fit(|_| mean_log_probs(job, weights, own));
+        let means = cluster::map(rows, |row| Self::tokens(job, row), of_own)?;
         let samples =
             greedy::samples(job, weights, &Vec::from_iter(rows.iter().map(LabelledRow::last_exchange)))?;
         Ok(Evaluation::new(job, samples, |samples, own| {
-            let loss = -mean(log_probs[before(own.start)..before(own.end)].iter().copied());
+            let loss = -means[own].iter().copied().fold(Mean::default(), Mean::with).value();
             [("loss", loss), ("perplexity", loss.exp())]
                 .into_iter()
                 .chain(greedy::exact_match(job, samples))

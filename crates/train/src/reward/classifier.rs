@@ -8,9 +8,8 @@ use rlhf_ops::Weights;
 use super::scorer::{Described, Scorer};
 use super::settings::Output;
 use super::{Exchange, Plan, Reward, RewardSettings, Scores, first_target};
-use crate::batch::mean;
+use crate::batch::Mean;
 use crate::job::Job;
-use crate::method::Figures;
 use crate::reading::Text;
 
 const USER: &str = "--reward classifier";
@@ -111,20 +110,20 @@ impl Reward for Classifier {
             Scores::of_inputs(batch.iter().zip(outputs).map(value).collect::<Result<_>>()?, &inputs);
         if job.data.has_control() {
             let positive = class_of(&labels, POSITIVE).unwrap_or(labels.len() - 1);
-            scores.figures = by_control(batch, &chances.get_on_dim(1, positive)?.to_vec1()?);
+            scores.means = by_control(batch, &chances.get_on_dim(1, positive)?.to_vec1()?);
         }
         Ok(scores)
     }
 }
 
-fn by_control(batch: &[Exchange], chances: &[f64]) -> Figures {
+fn by_control(batch: &[Exchange], chances: &[f64]) -> Vec<(String, Mean)> {
     let after = |control| {
         let pairs = batch.iter().zip(chances);
-        mean(
+        Mean::of(
             pairs
                 .filter(|(exchange, _)| exchange.row.target.as_deref() == Some(control))
                 .map(|(_, &chance)| chance),
         )
     };
-    CONTROLS.map(|(control, name)| (name, after(control))).into()
+    CONTROLS.map(|(control, name)| (name.into(), after(control))).into()
 }

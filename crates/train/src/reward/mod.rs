@@ -25,14 +25,14 @@ use rlhf_format::{Row, UsageError};
 use rlhf_models::Model;
 use rlhf_ops::{Device, Weights};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use self::accuracy::accuracies;
 pub use self::exchange::Exchange;
 pub use self::settings::RewardSettings;
 pub use self::sum::{RewardFailure, Sum, SumPlan};
+use crate::batch::Mean;
 use crate::job::Job;
-use crate::method::Figures;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -82,17 +82,18 @@ trait Reward {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Scores {
     pub values: Vec<f64>,
     /// The places of the inputs that lost their start to a model's context.
     pub cut_inputs: BTreeSet<usize>,
     /// Means over the batch, to log beside the reward.
-    pub figures: Figures,
+    means: Vec<(String, Mean)>,
     pub placed: Vec<Placed>,
 }
 
 /// A part of a response's value that was earned at one of its tokens.
+#[derive(Serialize, Deserialize)]
 pub struct Placed {
     pub response: usize,
     pub token: usize,
@@ -100,6 +101,24 @@ pub struct Placed {
 }
 
 impl Scores {
+    pub fn figures(&self) -> impl Iterator<Item = (&'static str, f64)> {
+        self.means.iter().map(|(name, mean)| (&*name.clone().leak(), mean.value()))
+    }
+
+    /// Takes in the scores of the responses at `places`.
+    fn include(&mut self, places: &[usize], part: Self) {
+        places.iter().zip(part.values).for_each(|(&place, value)| self.values[place] = value);
+        self.cut_inputs.extend(part.cut_inputs.into_iter().map(|own| places[own]));
+        self.placed
+            .extend(part.placed.into_iter().map(|own| Placed { response: places[own.response], ..own }));
+        for (name, mean) in part.means {
+            match self.means.iter_mut().find(|(other, _)| *other == name) {
+                Some((_, all)) => *all = all.with(mean),
+                None => self.means.push((name, mean)),
+            }
+        }
+    }
+
     fn plain(values: Vec<f64>) -> Self {
         Self { values, ..Self::default() }
     }

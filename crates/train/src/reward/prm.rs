@@ -9,7 +9,7 @@ use rlhf_text::StepLayout;
 use super::scorer::{Described, Scorer};
 use super::settings::Aggregation;
 use super::{Exchange, Placed, Plan, Reward, RewardSettings, Scores};
-use crate::batch::mean;
+use crate::batch::{Mean, mean};
 use crate::job::Job;
 use crate::method::{STEP_SEPARATOR, chances_of_right};
 use crate::reading::Text;
@@ -98,10 +98,8 @@ impl Reward for Steps {
                 }
             });
         }
-        scores.figures.push((
-            "steps",
-            texts.iter().map(|text| text.places.len()).sum::<usize>() as f64 / batch.len() as f64,
-        ));
+        let steps: usize = texts.iter().map(|text| text.places.len()).sum();
+        scores.means.push(("steps".into(), Mean { sum: steps as f64, count: batch.len() as f64 }));
         Ok(scores)
     }
 }

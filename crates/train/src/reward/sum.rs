@@ -9,7 +9,8 @@ use rlhf_format::UsageError;
 use rlhf_ops::{Device, Weights};
 
 use super::{Exchange, Placed, Plan, Reward, RewardSettings, Scores};
-use crate::batch::mean;
+use crate::batch::Mean;
+use crate::cluster;
 use crate::job::Job;
 use crate::settings::SUM;
 
@@ -31,7 +32,7 @@ struct Term {
     /// With the weight and offset.
     description: String,
     /// What its value is logged as.
-    name: Option<&'static str>,
+    name: Option<String>,
     weight: f64,
     offset: f64,
 }
@@ -68,7 +69,7 @@ impl SumPlan {
         let is_taken = |name: &str| {
             TAKEN_NAMES
                 .split(' ')
-                .chain(self.0.iter().filter_map(|(term, _)| term.name))
+                .chain(self.0.iter().filter_map(|(term, _)| term.name.as_deref()))
                 .any(|taken| taken == name)
         };
         if let Some(name) = settings.reward_name.as_deref().filter(|name| name.is_empty() || is_taken(name)) {
@@ -88,7 +89,7 @@ impl SumPlan {
         if weight != 1.0 {
             description = format!("{weight} × {description}");
         }
-        let name = settings.reward_name.clone().map(|name| &*name.leak());
+        let name = settings.reward_name.clone();
         self.0.push((Term { description, name, weight, offset }, plan));
         Ok(())
     }
@@ -127,14 +128,21 @@ impl Sum {
     }
 
     /// Call it outside [`Budget::fit`](crate::memory::Budget::fit): a user's reward may count or charge
-    /// for each call. `reference` is the starting model.
+    /// for each call. `reference` is the starting model. Each process scores some whole groups.
     pub fn score(&mut self, job: &Job, reference: &Weights, batch: &[Exchange]) -> Result<Scores> {
-        let mut total = Scores::plain(vec![0.0; batch.len()]);
-        for (term, reward) in &mut self.0 {
-            let added = reward.score(job, reference, batch).and_then(|part| term.add(part, &mut total));
+        let places = Vec::from_iter(0..batch.len());
+        let groups = Vec::from_iter(places.chunk_by(|&a, &b| batch[a].group == batch[b].group));
+        let places =
+            cluster::own(&groups, |group| group.iter().map(|&place| batch[place].text.len()).sum()).concat();
+        let own = Vec::from_iter(places.iter().map(|&place| batch[place].clone()));
+        let mut total = Scores::plain(vec![0.0; own.len()]);
+        for (term, reward) in self.0.iter_mut().filter(|_| !own.is_empty()) {
+            let added = reward.score(job, reference, &own).and_then(|part| term.add(part, &mut total));
             added.with_context(|| RewardFailure(term.description.clone()))?;
         }
-        Ok(total)
+        let mut all = Scores::plain(vec![0.0; batch.len()]);
+        cluster::gather((places, total))?.into_iter().for_each(|(places, part)| all.include(&places, part));
+        Ok(all)
     }
 }
 
@@ -156,9 +164,11 @@ impl Term {
                 .map(|own| Placed { amount: self.weight * (own.amount + self.offset), ..own }),
         );
         total.cut_inputs.extend(part.cut_inputs);
-        for figure in self.name.map(|name| (name, mean(part.values))).into_iter().chain(part.figures) {
-            if total.figures.iter().all(|(name, _)| *name != figure.0) {
-                total.figures.push(figure);
+        for figure in
+            self.name.clone().map(|name| (name, Mean::of(part.values))).into_iter().chain(part.means)
+        {
+            if total.means.iter().all(|(name, _)| *name != figure.0) {
+                total.means.push(figure);
             }
         }
         Ok(())

@@ -172,6 +172,13 @@ impl RunFolder {
 }
 
 impl Checkpoint {
+    /// One that another process has found whole.
+    pub fn open_checked(path: PathBuf) -> Result<Self> {
+        let text = fs::read_to_string(path.join(STATE))
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Self { path, state: serde_json::from_str(serde_json::from_str::<Envelope>(&text)?.state.get())? })
+    }
+
     /// Fills in the trained weights and the optimizer, and gives the tensors that the method saved.
     pub fn restore(&self, job: &Job, weights: &mut Weights, optimizer: &mut Optimizer) -> Result<Stored> {
         let rest = Stored::open_file(&self.path.join(TENSORS))?;
@@ -186,8 +193,10 @@ impl Checkpoint {
             weights.fill(*param, |floats| {
                 read(model.as_ref().filter(|_| is_in_model(job, entry)).unwrap_or(&rest), name, floats)
             })?;
+            let mut floats = vec![0.0; shape.iter().product()];
             for (moment, kind) in MOMENTS {
-                optimizer.fill(moment, *param, |floats| read(&rest, &format!("{kind}:{name}"), floats))?;
+                read(&rest, &format!("{kind}:{name}"), &mut floats)?;
+                optimizer.write(moment, *param, &floats)?;
             }
         }
         optimizer.updates = self.state.updates;

@@ -5,6 +5,7 @@ pub mod checkpoint;
 mod logs;
 mod model;
 pub mod origin;
+mod recorder;
 mod tensorboard;
 
 use std::fs::{self, File, TryLockError};
@@ -12,9 +13,10 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_format::{Draft, cannot_write, shell_word};
+use rlhf_format::{Draft, cannot_write, shell_word, sync};
 
 pub use self::logs::{Lengths, Logs, METRICS, SAMPLES};
+pub use self::recorder::Recorder;
 use crate::settings::Settings;
 
 const DEFAULT_PARENT: &str = "runs";
@@ -119,14 +121,6 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let (draft, mut file) = Draft::create(path, DRAFT)?;
     file.write_all(bytes).with_context(|| cannot_write(path))?;
     draft.publish()
-}
-
-/// Waits until a file, or a folder's list of names, is on the disk.
-fn sync(path: &Path) -> Result<()> {
-    match File::open(path)?.sync_all() {
-        Err(error) if error.kind() == ErrorKind::InvalidInput && path.is_dir() => Ok(()),
-        synced => Ok(synced?),
-    }
 }
 
 /// Makes the first of `NAME-001`, `NAME-002` and so on that is free.

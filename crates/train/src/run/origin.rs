@@ -63,11 +63,14 @@ impl Origin {
 fn fingerprint(file: &PreparedFile) -> Result<String> {
     match file.manifest().filter(|_| file.is_untouched()) {
         Some(manifest) => Ok(format!("{} of {} rows", manifest.id, file.rows())),
-        None => digest(file.path()).with_context(|| format!("cannot read {}", file.path().display())),
+        None => file
+            .files()
+            .map(|path| digest(path).with_context(|| format!("cannot read {}", path.display())))
+            .collect(),
     }
 }
 
-/// A second name for a run's data, which preparing its file again leaves as it is.
+/// A second name for a run's data, which preparing its file again leaves as it is. Of shards, it is a folder.
 pub fn linked_data(run: &Path) -> PathBuf {
     run.join(FOLDER).join("data.parquet")
 }
@@ -77,17 +80,30 @@ impl RunFolder {
     pub fn link_data(&self, job: &Job) -> Result<()> {
         let (link, folder) = (linked_data(&self.path), self.path.join(FOLDER));
         fs::create_dir_all(&folder).with_context(|| cannot_write(&folder))?;
-        let path = job.data.file.path();
-        if path.canonicalize().ok() == link.canonicalize().ok() {
+        if link.exists() && job.data.file.path().canonicalize().ok() == link.canonicalize().ok() {
             return Ok(());
         }
-        let make = |path: &Path, link: &Path| path.canonicalize().and_then(|path| fs::hard_link(path, link));
-        let (sibling, its_link) = (held_out_path(path), held_out_path(&link));
-        // In this order, the data is never there without its own sibling.
-        let _ = [&link, &its_link].map(fs::remove_file);
-        if !sibling.exists() || make(&sibling, &its_link).is_ok() {
-            let _ = make(path, &link);
-        }
+        let make = |path: &Path, link: &Path| {
+            let make_one =
+                |path: &Path, link: &Path| path.canonicalize().and_then(|path| fs::hard_link(path, link));
+            let sibling = held_out_path(path);
+            // In this order, the data is never there without its own sibling.
+            if sibling.exists() { make_one(&sibling, &held_out_path(link)) } else { Ok(()) }
+                .and_then(|()| make_one(path, link))
+        };
+        let (files, draft) = (Vec::from_iter(job.data.file.files()), self.draft()?);
+        let _ = [fs::rename(&link, draft.path().join("old")), fs::remove_file(held_out_path(&link))];
+        let _ = match files[..] {
+            [only] => make(only, &link),
+            _ => {
+                let new = draft.path().join("new");
+                let link_one =
+                    |(index, path): (usize, &Path)| make(path, &new.join(format!("{index:05}.parquet")));
+                let made =
+                    fs::create_dir(&new).and_then(|()| files.into_iter().enumerate().try_for_each(link_one));
+                made.and_then(|()| fs::rename(&new, &link))
+            }
+        };
         Ok(())
     }
 }

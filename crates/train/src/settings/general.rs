@@ -14,7 +14,7 @@ use crate::method::MethodName;
 #[derive(Args, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub struct RunSettings {
-    /// The prepared file to train on
+    /// The prepared file to train on, or a folder or glob of its shards
     #[arg(long, value_name = "FILE")]
     pub data: Option<PathBuf>,
     /// A hub id or a folder [default: the file's own]
@@ -48,7 +48,7 @@ pub struct RunSettings {
     #[command(flatten)]
     #[serde(flatten)]
     pub device: DeviceSettings,
-    /// Threads to work on [default: all cores]
+    /// Threads to work on, in each process [default: its share of the cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
     /// The memory to plan for [default: what the machine, its control group or the GPU has free]
@@ -80,7 +80,7 @@ pub struct RunSettings {
 #[derive(Args, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub struct OptimizerSettings {
-    /// Rows or responses per optimizer step [default: 16; 64 for GRPO]
+    /// Rows or responses per optimizer step, over all processes [default: 16; 64 for GRPO]
     #[arg(long, value_name = "N", default_value_t = 16, hide_default_value = true, value_parser = count)]
     pub batch_size: usize,
     /// Work through a batch in pieces of about this many tokens; changes memory, not the gradient

@@ -15,6 +15,7 @@ use anyhow::{Result, ensure};
 use self::memory::Memory;
 use super::driver::{Address, Argument, Command, Driver};
 use super::{Gpu, lock};
+use crate::cluster::{self, Exchange};
 use crate::{Device, Precision};
 
 #[derive(Clone)]
@@ -142,6 +143,19 @@ impl Driver for Emulator {
     fn replay(&mut self) -> Result<()> {
         lock(&self.emulation.log).replays += 1;
         self.graph.clone().iter().try_for_each(|command| self.run(command))
+    }
+
+    fn start_exchange(&mut self, exchange: Exchange) -> Result<()> {
+        self.memory
+            .at(exchange.address, cluster::place().size * exchange.part_len * exchange.precision.bytes())?;
+        // SAFETY: this GPU's memory is the host's, and its `Storage` leaves it alone meanwhile.
+        unsafe { cluster::start_exchange(exchange) };
+        Ok(())
+    }
+
+    fn await_exchanges(&mut self) -> Result<()> {
+        cluster::await_exchanges();
+        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod blas;
 mod compiler;
+mod nccl;
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
@@ -17,8 +18,10 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use self::blas::Blas;
 pub use self::compiler::compile;
+use self::nccl::Nccl;
 use super::Gpu;
 use super::driver::{Address, Command, Driver};
+use crate::cluster::{self, Exchange};
 use crate::{Device, Precision};
 
 /// Ampere, the first with bf16 on its tensor cores.
@@ -34,12 +37,15 @@ struct Nvidia {
     modules: HashMap<String, sys::CUmodule>,
     kernels: Vec<sys::CUfunction>,
     graph: Option<sys::CUgraphExec>,
+    /// Connected by the first exchange.
+    nccl: Option<Nccl>,
 }
 
 // SAFETY: CUDA's handles work on any thread whose current context is theirs, which `bind` sees to.
 unsafe impl Send for Nvidia {}
 
-/// The first GPU that `CUDA_VISIBLE_DEVICES` leaves. `None` when the machine has no driver or no such GPU.
+/// A machine's processes take in turn the GPUs that `CUDA_VISIBLE_DEVICES` leaves them. `None` when the machine
+/// has no driver or no such GPU.
 pub fn open(precision: Precision) -> Result<Option<Device>> {
     // SAFETY: it only loads NVIDIA's library.
     if !unsafe { sys::is_culib_present() } {
@@ -51,7 +57,7 @@ pub fn open(precision: Precision) -> Result<Option<Device>> {
         }
         started => started.context("the NVIDIA driver does not start")?,
     }
-    let handle = device::get(0)?;
+    let handle = device::get(i32::try_from(cluster::place().local_rank)? % device::get_count()?.max(1))?;
     let name = device::get_name(handle)?;
     // SAFETY: see the top of the file.
     unsafe {
@@ -84,6 +90,7 @@ pub fn open(precision: Precision) -> Result<Option<Device>> {
             modules: HashMap::new(),
             kernels: Vec::new(),
             graph: None,
+            nccl: None,
         };
         Ok(Some(Gpu::open(driver, name, result::mem_get_info()?.0, precision)))
     }
@@ -215,5 +222,16 @@ impl Driver for Nvidia {
         self.bind()?;
         // SAFETY: it is replayed only in place of the very commands that it holds.
         Ok(unsafe { graph::launch(self.graph.context("no graph is captured")?, self.stream) }?)
+    }
+
+    fn start_exchange(&mut self, exchange: Exchange) -> Result<()> {
+        self.bind()?;
+        let nccl = self.nccl.take().map_or_else(Nccl::connect, Ok)?;
+        self.nccl.insert(nccl).start(self.stream, exchange)
+    }
+
+    fn await_exchanges(&mut self) -> Result<()> {
+        self.bind()?;
+        self.nccl.iter().try_for_each(|nccl| nccl.finish_before(self.stream))
     }
 }

@@ -12,8 +12,9 @@ use rlhf_ops::{Gradients, Tape, Weights};
 pub use self::loss::DpoSettings;
 use self::loss::Sides;
 use super::offline::Objective;
-use super::{Evaluation, Step, greedy};
+use super::{Evaluation, greedy};
 use crate::batch::{Answers, backpropagate, column, mean, pieces};
+use crate::cluster;
 use crate::job::Job;
 use crate::memory::Needs;
 
@@ -39,23 +40,18 @@ fn scored(job: &Job, row: &PreferenceRow) -> [usize; 3] {
 }
 
 impl<'a> Pairs<'a> {
-    fn all(job: &Job, weights: &Weights, rows: &'a [PreferenceRow]) -> impl Iterator<Item = Result<Self>> {
-        let tokens =
-            |row: &PreferenceRow| row.prompt_ids.len() + row.chosen_ids.len() + row.rejected_ids.len() - 2;
-        pieces(rows, job.budget.tokens(), tokens).map(|rows| {
-            let mut answers = Answers::default();
-            for row in rows {
-                let start = answers.forest.len() as u32;
-                answers.push(&row.prompt_ids, &[&row.chosen_ids, &row.rejected_ids]);
-                let [.., of_prompt] = scored(job, row);
-                answers.rows.extend((start..).take(of_prompt));
-                answers.targets.extend(&row.prompt_ids[1..][..of_prompt]);
-            }
-            let counts = (0u32..).zip(rows.iter().flat_map(|row| scored(job, row)));
-            let owners =
-                Tensor::from_iter(counts.flat_map(|(owner, count)| vec![owner; count]), &Device::Cpu)?;
-            Ok(Self { rows, owners, trunk: job.model.trunk(weights, &answers.forest)?, answers })
-        })
+    fn new(job: &Job, weights: &Weights, rows: &'a [PreferenceRow]) -> Result<Self> {
+        let mut answers = Answers::default();
+        for row in rows {
+            let start = answers.forest.len() as u32;
+            answers.push(&row.prompt_ids, &[&row.chosen_ids, &row.rejected_ids]);
+            let [.., of_prompt] = scored(job, row);
+            answers.rows.extend((start..).take(of_prompt));
+            answers.targets.extend(&row.prompt_ids[1..][..of_prompt]);
+        }
+        let counts = (0u32..).zip(rows.iter().flat_map(|row| scored(job, row)));
+        let owners = Tensor::from_iter(counts.flat_map(|(owner, count)| vec![owner; count]), &Device::Cpu)?;
+        Ok(Self { rows, owners, trunk: job.model.trunk(weights, &answers.forest)?, answers })
     }
 
     /// `[pairs, 3]`: the log-probabilities of the tokens that are [`scored`].
@@ -114,36 +110,39 @@ impl Objective for Dpo {
         Ok(Self { reference, reference_sums: None })
     }
 
+    fn tokens(_: &Job, row: &PreferenceRow) -> usize {
+        row.prompt_ids.len() + row.chosen_ids.len() + row.rejected_ids.len() - 2
+    }
+
     fn learn(
         &self,
         job: &Job,
         weights: &Weights,
-        rows: &[PreferenceRow],
+        (piece, batch): (&[PreferenceRow], &[PreferenceRow]),
         gradients: &mut Gradients,
-    ) -> Result<Step> {
-        let mut step = Step::default();
-        for pairs in Pairs::all(job, weights, rows) {
-            let pairs = pairs?;
-            let reference =
-                self.reference.as_ref().map(|reference| pairs.sums_under(job, reference)).transpose()?;
-            let mut tape = job.tape(weights);
-            let log_probs = pairs.answers.log_probs(&job.model, &mut tape, pairs.trunk.as_ref())?;
-            step.tokens += pairs.answers.forest.len();
-            step.loss += backpropagate(tape, [&log_probs], gradients, |[log_probs]| {
-                let [losses, _, surprise] =
-                    terms(job, pairs.rows, &pairs.sums(log_probs)?, reference.as_ref())?;
-                (losses.sum_all()? / rows.len() as f64)? + (surprise.sum_all()? * sft_share(job, rows))?
-            })?;
-        }
-        Ok(step)
+    ) -> Result<(f64, usize)> {
+        let pairs = Pairs::new(job, weights, piece)?;
+        let reference =
+            self.reference.as_ref().map(|reference| pairs.sums_under(job, reference)).transpose()?;
+        let mut tape = job.tape(weights);
+        let log_probs = pairs.answers.log_probs(&job.model, &mut tape, pairs.trunk.as_ref())?;
+        let loss = backpropagate(tape, [&log_probs], gradients, |[log_probs]| {
+            let [losses, _, surprise] = terms(job, piece, &pairs.sums(log_probs)?, reference.as_ref())?;
+            (losses.sum_all()? / batch.len() as f64)? + (surprise.sum_all()? * sft_share(job, batch))?
+        })?;
+        Ok((loss, pairs.answers.forest.len()))
     }
 
     fn evaluate(&mut self, job: &Job, weights: &Weights, rows: &[PreferenceRow]) -> Result<Evaluation> {
+        let tokens = |row: &PreferenceRow| Self::tokens(job, row);
         let sums = |weights| {
-            job.budget.fit(|_| {
-                let sums = Pairs::all(job, weights, rows).map(|pairs| pairs?.sums_under(job, weights));
-                Ok(Tensor::cat(&sums.collect::<Result<Vec<_>>>()?, 0)?)
-            })
+            let of_own = |own: &[_]| {
+                let of_piece = |piece| Pairs::new(job, weights, piece)?.sums_under(job, weights);
+                let sums: Vec<_> =
+                    job.budget.fit(|_| pieces(own, job.budget.tokens(), tokens).map(of_piece).collect())?;
+                Ok(Tensor::cat(&sums, 0)?.to_vec2::<f64>()?)
+            };
+            anyhow::Ok(Tensor::new(cluster::map(rows, tokens, of_own)?, &Device::Cpu)?)
         };
         if self.reference_sums.is_none() {
             self.reference_sums = self.reference.as_ref().map(sums).transpose()?;

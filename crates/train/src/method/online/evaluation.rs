@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use rlhf_format::PromptRow;
-use rlhf_models::Response;
+use rlhf_models::{Prompt, Response};
 use rlhf_ops::Weights;
 
 use super::rollout;
 use crate::batch::mean;
+use crate::cluster;
 use crate::job::Job;
 use crate::method::{Evaluation, Sample};
 use crate::reward::{Exchange, Sum, accuracies};
@@ -18,11 +19,14 @@ pub fn evaluate(
     reward: &mut Sum,
     held_out: &[PromptRow],
 ) -> Result<Evaluation> {
-    let responses = job.budget.fit(|_| {
-        let drawing = (job.settings.online.evaluation_sampler(job.greedy()), "evaluation");
+    let of_own = |own: &[_]| {
         let keep = |response: Response| (response.tokens(), response.finished);
-        rollout::sample(job, weights, (held_out, 1), drawing, keep)
-    })?;
+        job.budget.fit(|_| {
+            job.model.generate(weights, job.settings.online.evaluation_sampler(job.greedy()), own, keep)
+        })
+    };
+    let responses =
+        cluster::map(&rollout::prompts(job, (held_out, 1), "evaluation"), Prompt::most_tokens, of_own)?;
     let drawn = responses.iter().map(|(tokens, finished)| (&tokens[..], *finished));
     let exchanges = Exchange::all(job, (held_out, 1), drawn)?;
     let scores = reward.score(job, reference, &exchanges)?;
@@ -44,6 +48,6 @@ pub fn evaluate(
             .push(("response_length", mean(responses[rows].iter().map(|(tokens, _)| tokens.len() as f64))));
         figures
     });
-    evaluation.figures.splice(1..1, scores.figures);
+    evaluation.figures.splice(1..1, scores.figures());
     Ok(evaluation)
 }

@@ -22,11 +22,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
 use self::health::Health;
-pub use self::piece::{Learned, Piece};
+pub use self::piece::Piece;
 pub use self::rollout::{Rollout, Token};
 use self::round::Round;
 pub use self::settings::OnlineSettings;
-use super::{Evaluation, Kept, Method, Outline, Step, Turn};
+use super::{Evaluation, Kept, Learned, Method, Outline, Step, Turn};
+use crate::batch::learn_in_pieces;
 use crate::data::Stream;
 use crate::job::Job;
 use crate::memory::Needs;
@@ -108,8 +109,7 @@ impl<L: Learner> Online<L> {
         let rows =
             self.prompts.get_or_insert_with(|| job.data.stream((number - 1) * prompts)).take(prompts)?;
         let measured_from = self.reference.as_ref().filter(|_| L::needs_reference(&job.settings));
-        let mut rollouts =
-            job.budget.fit(|_| rollout::collect::<L>(job, (weights, measured_from), &rows, number))?;
+        let mut rollouts = rollout::collect::<L>(job, (weights, measured_from), &rows, number)?;
         let drawn = rollouts.iter().map(|rollout| (&rollout.response_ids[..], rollout.finished));
         let exchanges = Exchange::all(job, (&rows, settings.group_size), drawn)?;
         let scores = self.reward.score(job, self.reference.as_ref().unwrap_or(weights), &exchanges)?;
@@ -118,7 +118,7 @@ impl<L: Learner> Online<L> {
             rollouts[response].placed.push((token, amount));
         }
         L::estimate(&job.settings, state.kl_coef, &mut state.memory, &mut rollouts);
-        if settings.save_rollouts {
+        if let Some(logs) = logs.filter(|_| settings.save_rollouts) {
             logs.add_rollouts(rollouts.iter().map(Rollout::line))?;
         }
 
@@ -135,11 +135,8 @@ impl<L: Learner> Online<L> {
             );
             batches.extend(order.chunks(job.settings.optimizer.batch_size).map(Vec::from));
         }
-        let reward_figures = scores
-            .figures
-            .iter()
-            .map(|&(name, value)| (name.into(), value.is_finite().then_some(value)))
-            .collect();
+        let reward_figures =
+            scores.figures().map(|(name, value)| (name.into(), value.is_finite().then_some(value))).collect();
         let round = Round {
             number,
             rollouts,
@@ -270,24 +267,29 @@ impl<L: Learner> Method for Online<L> {
         Ok(self.state.round.batches[0].clone())
     }
 
-    fn learn(&mut self, turn: Turn, places: &Self::Batch, gradients: &mut Gradients) -> Result<Step> {
-        let State { kl_coef, round, .. } = &mut self.state;
-        let (job, all) = (turn.job, places.iter().map(|&place| &round.rollouts[place]));
-        let mut rollouts: Vec<_> = all.filter(|rollout| rollout.is_learned).collect();
-        let learned_tokens = rollouts.iter().map(|rollout| rollout.tokens.len()).sum();
-        let batch = Batch { responses: places.len(), learned_tokens, kl_coef: *kl_coef };
-        rollouts.retain(|rollout| L::has_gradient(rollout, batch.kl_coef));
-        let mut learned = Learned::default();
-        for piece in Piece::all(job, &rollouts) {
-            let piece = piece?;
+    fn learn(&self, turn: Turn, places: &Self::Batch, gradients: &mut Gradients) -> Result<Learned> {
+        let (job, State { kl_coef, round, .. }) = (turn.job, &self.state);
+        let batch = Batch {
+            responses: places.len(),
+            learned_tokens: round.tokens_to_learn(places),
+            kl_coef: *kl_coef,
+        };
+        let all = places.iter().map(|&place| &round.rollouts[place]);
+        let rollouts: Vec<_> =
+            all.filter(|rollout| rollout.is_learned && L::has_gradient(rollout, *kl_coef)).collect();
+        learn_in_pieces(piece::cut(job, &piece::own(&rollouts)), gradients, |rollouts, gradients| {
+            let (piece, mut learned) = (Piece::new(rollouts)?, Learned::default());
             let loss = L::learn(job, job.tape(turn.weights), (&piece, batch), &mut learned, gradients)?;
-            (learned.loss, learned.tokens) =
-                (learned.loss + loss, learned.tokens + piece.answers.forest.len());
-        }
+            Ok(Learned { loss, tokens: piece.answers.forest.len(), ..learned })
+        })
+    }
+
+    fn conclude(&mut self, turn: Turn, places: &Self::Batch, learned: Learned) -> Step {
+        let State { kl_coef, round, .. } = &mut self.state;
+        let (learned_tokens, max_ratio) = (round.tokens_to_learn(places), turn.job.settings.online.max_ratio);
         round.learned_tokens += learned_tokens;
         round.clipped_tokens += learned.clipped;
-        let max_ratio = job.settings.online.max_ratio;
-        let is_declined = max_ratio > 0.0 && learned.ratios.0 > max_ratio * learned.ratios.1 as f64;
+        let is_declined = max_ratio > 0.0 && learned.ratio.value() > max_ratio;
         round.declined_batches += usize::from(is_declined);
         round.batches.pop_front();
         let (headline, warnings, has_ended) =
@@ -297,7 +299,7 @@ impl<L: Learner> Method for Online<L> {
             self.end_round(&turn.job.settings.online);
         }
         let is_declined = is_declined || learned_tokens == 0;
-        Ok(Step { loss: learned.loss, tokens: learned.tokens, is_declined, headline, round, warnings })
+        Step { is_declined, headline, round, warnings }
     }
 
     fn evaluate(&mut self, job: &Job, weights: &Weights) -> Result<Evaluation> {

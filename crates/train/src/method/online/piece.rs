@@ -6,8 +6,10 @@ use rlhf_models::Trunk;
 use rlhf_ops::{Tape, Value};
 
 use super::rollout::{Rollout, Token};
-use crate::batch::{Answers, column, pieces_after};
+use crate::batch::{Answers, Mean, column, pieces_after};
+use crate::cluster;
 use crate::job::Job;
+use crate::method::Learned;
 
 pub struct Piece<'a> {
     pub rollouts: &'a [&'a Rollout],
@@ -16,38 +18,44 @@ pub struct Piece<'a> {
     trunk: Option<Trunk>,
 }
 
-/// What learning from a batch has come to so far.
-#[derive(Default)]
-pub struct Learned {
-    pub loss: f64,
-    pub tokens: usize,
-    /// Response tokens whose policy loss was the clipped one.
-    pub clipped: f64,
-    /// Of each response token's probability now to that when it was drawn: their sum and their number.
-    pub ratios: (f64, usize),
+/// Neighbours with one prompt share it.
+fn is_kin(first: &&Rollout, second: &&Rollout) -> bool {
+    first.prompt_ids == second.prompt_ids
+}
+
+fn tokens(before: Option<&&Rollout>, rollout: &&Rollout) -> usize {
+    let is_shared = before.is_some_and(|before| is_kin(before, rollout));
+    rollout.response_ids.len() - 1 + if is_shared { 0 } else { rollout.prompt_ids.len() }
+}
+
+/// This process's share. Kin stay together as far as that leaves the shares even.
+pub fn own<'a>(rollouts: &[&'a Rollout]) -> Vec<&'a Rollout> {
+    let most = (rollouts.len() / (4 * cluster::place().size)).max(1);
+    let runs = Vec::from_iter(rollouts.chunk_by(is_kin).flat_map(|kin| kin.chunks(most)));
+    let cost = |run: &&[&Rollout]| {
+        run[0].prompt_ids.len() + run.iter().map(|own| own.response_ids.len()).sum::<usize>()
+    };
+    cluster::own(&runs, cost).concat()
+}
+
+/// In runs that fit the budget.
+pub fn cut<'a>(job: &Job, rollouts: &'a [&'a Rollout]) -> impl Iterator<Item = &'a [&'a Rollout]> + use<'a> {
+    pieces_after(rollouts, job.budget.tokens(), tokens)
 }
 
 impl<'a> Piece<'a> {
-    /// Neighbours with one prompt share it.
-    pub fn all(job: &Job, rollouts: &'a [&'a Rollout]) -> impl Iterator<Item = Result<Self>> + use<'a> {
-        let is_kin = |a: &&Rollout, b: &&Rollout| a.prompt_ids == b.prompt_ids;
-        let tokens = move |before: Option<&&Rollout>, rollout: &&Rollout| {
-            let is_shared = before.is_some_and(|before| is_kin(before, rollout));
-            rollout.response_ids.len() - 1 + if is_shared { 0 } else { rollout.prompt_ids.len() }
-        };
-        pieces_after(rollouts, job.budget.tokens(), tokens).map(move |rollouts| {
-            let (mut answers, mut trunks) = (Answers::default(), Vec::new());
-            for group in rollouts.chunk_by(is_kin) {
-                answers.push(
-                    &group[0].prompt_ids,
-                    &Vec::from_iter(group.iter().map(|rollout| &rollout.response_ids[..])),
-                );
-                let tail =
-                    |rollout: &&Rollout| Some(rollout.trunk.as_ref()?.tail(rollout.response_ids.len() - 1));
-                trunks.extend(group[0].trunk.clone().into_iter().chain(group[1..].iter().filter_map(tail)));
-            }
-            Ok(Self { rollouts, answers, trunk: Trunk::concat(&trunks)? })
-        })
+    pub fn new(rollouts: &'a [&'a Rollout]) -> Result<Self> {
+        let (mut answers, mut trunks) = (Answers::default(), Vec::new());
+        for group in rollouts.chunk_by(is_kin) {
+            answers.push(
+                &group[0].prompt_ids,
+                &Vec::from_iter(group.iter().map(|rollout| &rollout.response_ids[..])),
+            );
+            let tail =
+                |rollout: &&Rollout| Some(rollout.trunk.as_ref()?.tail(rollout.response_ids.len() - 1));
+            trunks.extend(group[0].trunk.clone().into_iter().chain(group[1..].iter().filter_map(tail)));
+        }
+        Ok(Self { rollouts, answers, trunk: Trunk::concat(&trunks)? })
     }
 
     /// Those that each response token is drawn from.
@@ -74,12 +82,11 @@ impl<'a> Piece<'a> {
         learned: &mut Learned,
     ) -> candle_core::Result<(Tensor, Tensor)> {
         let ratios = (log_probs - self.column(|token| token.log_prob)?)?.exp()?;
-        learned.ratios.0 += ratios.sum_all()?.to_scalar::<f64>()?;
-        learned.ratios.1 += ratios.elem_count();
+        learned.ratio = Mean::of(ratios.flatten_all()?.to_vec1::<f64>()?);
         let costs = self.column(|token| -token.advantage)?;
         let plain = (&ratios * &costs)?;
         let clipped = (ratios.clamp(1.0 - below, 1.0 + above)? * &costs)?;
-        learned.clipped += clipped.gt(&plain)?.to_dtype(DType::F64)?.sum_all()?.to_scalar::<f64>()?;
+        learned.clipped = clipped.gt(&plain)?.to_dtype(DType::F64)?.sum_all()?.to_scalar::<f64>()?;
         Ok((ratios, plain.maximum(&clipped)?))
     }
 }

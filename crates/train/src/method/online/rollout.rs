@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 use rlhf_format::PromptRow;
-use rlhf_models::{Prompt, Response, Sampler, Trunk};
+use rlhf_models::{Prompt, Response, Trunk};
 use rlhf_ops::Weights;
 use serde::{Deserialize, Serialize};
 
 use super::settings::{OnlineSettings, Truncated};
-use super::{Learner, Piece};
+use super::{Learner, Piece, piece};
+use crate::cluster;
 use crate::job::Job;
 
 #[derive(Serialize, Deserialize)]
@@ -54,35 +55,52 @@ impl Rollout {
     }
 }
 
-/// Draws `group` responses to each row, and keeps what `keep` makes of each. `purpose` names their
-/// random streams.
-pub fn sample<T>(
-    job: &Job,
-    weights: &Weights,
-    (rows, group): (&[PromptRow], usize),
-    (sampler, purpose): (Sampler, &str),
-    keep: impl FnMut(Response) -> T,
-) -> Result<Vec<T>> {
-    let prompts = rows.iter().enumerate().map(|(index, row)| Prompt {
+/// For `group` responses to each row. `purpose` names their random streams.
+pub fn prompts<'a>(job: &Job, (rows, group): (&'a [PromptRow], usize), purpose: &str) -> Vec<Prompt<'a>> {
+    let prompt = |(index, row): (usize, &'a PromptRow)| Prompt {
         tokens: &row.prompt_ids,
         new_tokens: job.settings.online.most_tokens(),
         seeds: (0..group).map(|member| job.seed(purpose, index * group + member)).collect(),
-    });
-    job.model.generate(weights, sampler, &prompts.collect::<Vec<_>>(), keep)
+    };
+    rows.iter().enumerate().map(prompt).collect()
 }
 
-/// A round's rollouts, without their scores and advantages.
+/// A round's rollouts, without their scores and advantages. Each process draws some, and gets them all.
 pub fn collect<L: Learner>(
     job: &Job,
-    (weights, reference): (&Weights, Option<&Weights>),
+    models: (&Weights, Option<&Weights>),
     rows: &[PromptRow],
     round: usize,
 ) -> Result<Vec<Rollout>> {
+    let group = job.settings.online.group_size;
+    let of_own = |own: &[_]| {
+        let mut rollouts = job.budget.fit(|_| draw::<L>(job, models, own))?.into_iter();
+        Ok(own.iter().map(|_| Vec::from_iter(rollouts.by_ref().take(group))).collect())
+    };
+    let groups =
+        cluster::map(&prompts(job, (rows, group), &format!("round {round}")), Prompt::most_tokens, of_own)?;
+    let mut rollouts: Vec<Rollout> = groups.into_iter().flatten().collect();
+    if cluster::place().size > 1 {
+        let trunks =
+            rollouts.iter().enumerate().filter_map(|(place, own)| Some((place, own.trunk.as_ref()?)));
+        let own = trunks.map(|(place, trunk)| Ok((place, trunk.to_host()?))).collect::<Result<_>>()?;
+        for (rollout, trunk) in rollouts.iter_mut().zip(cluster::merge(own)?) {
+            rollout.trunk = Some(Trunk::from_host(trunk, job.device)?);
+        }
+    }
+    Ok(rollouts)
+}
+
+fn draw<L: Learner>(
+    job: &Job,
+    (weights, reference): (&Weights, Option<&Weights>),
+    prompts: &[Prompt],
+) -> Result<Vec<Rollout>> {
     let settings = &job.settings.online;
-    let drawing = (settings.rollout_sampler(job.greedy()), &*format!("round {round}"));
-    let responses = sample(job, weights, (rows, settings.group_size), drawing, |response| response)?;
+    let responses =
+        job.model.generate(weights, settings.rollout_sampler(job.greedy()), prompts, |response| response)?;
     let rollout = |(index, response): (usize, &Response)| Rollout {
-        prompt_ids: rows[index / settings.group_size].prompt_ids.clone(),
+        prompt_ids: prompts[index / settings.group_size].tokens.into(),
         response_ids: response.tokens(),
         score: 0.0,
         placed: Vec::new(),
@@ -100,8 +118,8 @@ pub fn collect<L: Learner>(
     }));
     if let Some(reference) = reference {
         let (mut first, mut first_token) = (0, 0);
-        for piece in Piece::all(job, &Vec::from_iter(&rollouts)) {
-            let piece = piece?;
+        for piece in piece::cut(job, &Vec::from_iter(&rollouts)) {
+            let piece = Piece::new(piece)?;
             let own = &responses[first..][..piece.rollouts.len()];
             L::measure(job, (weights, reference), (&piece, own), &mut tokens[first_token..])?;
             (first, first_token) = (first + own.len(), first_token + piece.answers.targets.len());

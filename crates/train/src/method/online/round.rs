@@ -32,6 +32,12 @@ impl Round {
         mean(self.rollouts.iter().map(of))
     }
 
+    /// In the rollouts at `places` that are not masked.
+    pub fn tokens_to_learn(&self, places: &[usize]) -> usize {
+        let learned = places.iter().map(|&place| &self.rollouts[place]).filter(|rollout| rollout.is_learned);
+        learned.map(|rollout| rollout.tokens.len()).sum()
+    }
+
     /// Summed over each response.
     pub fn kl(&self) -> f64 {
         if self.has_kl {

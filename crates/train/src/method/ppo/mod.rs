@@ -10,7 +10,8 @@ use rlhf_ops::{Array, Gradients, Tape, Value, Weights};
 
 use self::settings::KlPenalty;
 pub use self::settings::PpoSettings;
-use super::online::{Batch, Learned, Learner, Piece, Rollout, Token};
+use super::Learned;
+use super::online::{Batch, Learner, Piece, Rollout, Token};
 use crate::batch::backpropagate;
 use crate::job::Job;
 use crate::settings::Settings;
