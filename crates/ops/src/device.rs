@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::cpu::bf16::Instruction;
 use crate::cuda::Gpu;
 
 #[derive(Clone, Copy)]
@@ -47,7 +48,17 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let precision = format!("{:?}", self.precision()).to_lowercase();
         match self {
-            Self::Cpu => write!(f, "CPU, {} threads, {precision}", rayon::current_num_threads()),
+            Self::Cpu => {
+                let (threads, products) = (
+                    rayon::current_num_threads(),
+                    Instruction::chosen().map_or("", |_| " with products in bf16"),
+                );
+                write!(
+                    f,
+                    "CPU, {threads} thread{}, {precision}{products}",
+                    if threads == 1 { "" } else { "s" }
+                )
+            }
             Self::Gpu(gpu) => write!(f, "{}, {:.0} GB, {precision}", gpu.name, gpu.capacity as f64 / 1e9),
         }
     }

@@ -39,6 +39,7 @@ mod weights;
 
 pub use array::Array;
 pub use cache::{Cache, LayerCache};
+pub use cpu::bf16::Instruction as Bf16Instruction;
 pub use device::{Device, Precision};
 pub use forest::{Forest, SegmentId, Split};
 pub use gradients::Gradients;

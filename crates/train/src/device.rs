@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
 use rlhf_format::{UsageError, note};
-use rlhf_ops::{Device, Precision};
+use rlhf_ops::{Bf16Instruction, Device, Precision};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -17,7 +17,7 @@ pub struct DeviceSettings {
     /// Where to compute [default: cuda if this build and the machine have it]
     #[arg(long)]
     pub device: Option<DeviceName>,
-    /// The precision to compute in; weights are kept in f32 [default: bf16 on a GPU, f32 on a CPU]
+    /// The precision to multiply in; weights are kept in f32. On a CPU, bf16 needs AVX512-BF16 [default: bf16 on a GPU, f32 on a CPU]
     #[arg(long)]
     pub dtype: Option<Dtype>,
 }
@@ -89,7 +89,11 @@ impl DeviceSettings {
                 )
             }
             (None, _) if self.dtype == Some(Dtype::Bf16) => {
-                bail!(UsageError("--dtype bf16 needs a GPU; a CPU computes in f32".into()))
+                let emulated = std::env::var_os("RLHF_EMULATED_BF16").map(|_| Bf16Instruction::EMULATED);
+                let lack = UsageError(
+                    "--dtype bf16 needs a GPU, or a CPU with AVX512-BF16; this one computes in f32".into(),
+                );
+                Bf16Instruction::choose(Some(emulated.or(Bf16Instruction::native()).ok_or(lack)?));
             }
             (None, None) if !cfg!(feature = "cuda") && Path::new("/proc/driver/nvidia/version").exists() => {
                 note(&format!("this machine has an NVIDIA driver, but {OTHER_BUILD}"));
@@ -98,7 +102,7 @@ impl DeviceSettings {
         }
         let device = gpu.unwrap_or(Device::Cpu);
         self.device = Some(if gpu.is_some() { DeviceName::Cuda } else { DeviceName::Cpu });
-        self.dtype = Some(if device.precision() == Precision::F32 { Dtype::F32 } else { Dtype::Bf16 });
+        self.dtype.get_or_insert(if gpu.is_some() { Dtype::Bf16 } else { Dtype::F32 });
         Ok(device)
     }
 }

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::Parser;
 use rlhf_format::say;
+use rlhf_ops::Bf16Instruction;
 use rlhf_ops::check::{CHECKS, SEEDS};
 use rlhf_ops::flops::matrix_rate;
 
@@ -21,7 +22,9 @@ impl Doctor {
         rlhf_ops::start_threads(0)?;
         let device = self.device.open()?;
         say(&format!("device: {device}"));
-        let mut failures = 0;
+        // A CPU's bf16 kernel has a check of its own, and all else there is f32.
+        let (mut failures, instruction) = (0, Bf16Instruction::chosen());
+        Bf16Instruction::choose(None);
         for check in CHECKS {
             let worst = (0..SEEDS)
                 .try_fold(0f64, |worst, seed| check.run(device, seed).map(|error| worst.max(error)));
@@ -37,6 +40,7 @@ impl Doctor {
             "{failures} of {} checks failed, so training here cannot be trusted",
             CHECKS.len()
         );
+        Bf16Instruction::choose(instruction);
         say(&format!("matrix rate: {:.3} TFLOP/s", matrix_rate(device)? / 1e12));
         Ok(())
     }

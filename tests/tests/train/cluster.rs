@@ -95,13 +95,22 @@ fn so_do_they_in_every_family_and_with_layers_recomputed() {
     ];
     for (index, (model, method)) in cases.into_iter().enumerate() {
         let scratch = with_held_out().with_model(model);
-        let command = match method { "dpo" | "reward" => "preference", "ppo" | "grpo" => "prompts", "sft" => "sft", _ => "stepwise" };
-        scratch.data(&format!("{command} --sample --limit 20 --eval-rows 3 --model {model} --out {method}.parquet --force")).ok();
+        let command = match method {
+            "dpo" | "reward" => "preference",
+            "ppo" | "grpo" => "prompts",
+            "sft" => "sft",
+            _ => "stepwise",
+        };
+        scratch
+            .data(&format!(
+                "{command} --sample --limit 20 --eval-rows 3 --model {model} --out {method}.parquet --force"
+            ))
+            .ok();
         let own = ["--recompute", "--unfrozen-layers 1", ""][index % 3];
         let line = |run| format!("{} --model {model} --lr 1e-3 {STEADY} {own} --out {run}", on(method));
         scratch.train(&line("alone")).ok();
-        under_mpi(&scratch, 2, &line(model)).ok();
-        assert_alike(&scratch, model, "alone", 1e-4);
+        under_mpi(&scratch, 2, &line("run")).ok();
+        assert_alike(&scratch, "run", "alone", 1e-4);
     }
 }
 

@@ -1,6 +1,7 @@
 //! `rlhf-train`, through its command line, on the tiny models.
 
 mod bad_input;
+mod bf16;
 #[cfg(feature = "mpi")]
 mod cluster;
 mod command_reward;

@@ -96,7 +96,6 @@ fn a_wrong_setting_is_a_wrong_call_that_names_the_right_one() {
         ("dpo", "--lr -1", "0 or more"),
         ("dpo", "--lr nan", "--lr"),
         ("dpo", "--batch-size 0", "--batch-size"),
-        ("dpo", "--device cpu --dtype bf16", "needs a GPU"),
         ("ppo", "--temperature 0", "above 0"),
         ("ppo", "--group-size 4", "--rollouts 6 is not a multiple"),
         ("ppo", "--ignore-eos --truncated mask", "--truncated must be keep"),

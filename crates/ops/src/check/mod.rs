@@ -2,6 +2,7 @@
 //! tests run these checks, and so does `rlhf-train doctor`.
 
 mod attention;
+mod bf16;
 mod case;
 mod layers;
 mod optimizer;
@@ -36,6 +37,7 @@ pub const CHECKS: &[Check] = &[
     Check { name: "log-probabilities", run: vocabulary::log_probs },
     Check { name: "sampling", run: vocabulary::sampling },
     Check { name: "optimizer", run: optimizer::updates },
+    Check { name: "bf16 on the CPU", run: bf16::products },
 ];
 
 /// The seeds below this, between them, take each check through all its variants.

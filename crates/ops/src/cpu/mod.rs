@@ -1,5 +1,6 @@
 //! What the CPU forms of all operations share.
 
+pub mod bf16;
 pub mod math;
 mod matrix;
 pub mod product;

@@ -1,4 +1,4 @@
-//! Matrix products, from the `gemm` library.
+//! Matrix products: in f32 from the `gemm` library, and in bf16 from our own kernel.
 //!
 //! The library's own threading gives each thread a fixed share and waits for all at every block of depth.
 //! Handing it one tile of the output at a time, to whichever thread is free, is faster.
@@ -9,6 +9,7 @@ use gemm::Parallelism;
 use rayon::prelude::*;
 
 use super::Matrix;
+use super::bf16::{self, Instruction};
 use super::math::add;
 
 /// Columns per tile: their part of the right operand stays in a core's own cache.
@@ -54,6 +55,21 @@ pub fn product(out: &mut [f32], left: Matrix, right: Matrix, mode: Mode, threads
     }
 }
 
+/// Likewise, whatever its size and the process's choice.
+#[expect(unsafe_code)]
+pub fn product_in_bf16(
+    instruction: Instruction,
+    out: &mut [f32],
+    (left, right): (Matrix, Matrix),
+    mode: Mode,
+) {
+    assert_eq!(out.len(), left.rows * right.cols);
+    // SAFETY: `out` is initialized, borrowed exclusively and of the product's size.
+    unsafe {
+        bf16::multiply(instruction, Output { start: out.as_mut_ptr(), stride: right.cols, mode }, left, right)
+    }
+}
+
 /// Adds `left × right`, on all threads, to the columns from `first` on of a row-major matrix of some width.
 #[expect(unsafe_code)]
 pub fn add_to_columns((out, width): (&mut [f32], usize), first: usize, left: Matrix, right: Matrix) {
@@ -83,10 +99,10 @@ pub fn new_product(left: Matrix, right: Matrix) -> Vec<f32> {
 /// Where a product goes. The unsafe functions below need it to be valid for writing `left.rows` rows of
 /// `right.cols` floats, for reading them with `Mode::Add`, and to be used by nothing else meanwhile.
 #[derive(Clone, Copy)]
-struct Output {
-    start: *mut f32,
+pub(super) struct Output {
+    pub start: *mut f32,
     stride: usize,
-    mode: Mode,
+    pub mode: Mode,
 }
 
 // SAFETY: it is only an address, and the threads that share one write to separate tiles.
@@ -94,13 +110,31 @@ struct Output {
 unsafe impl Sync for Output {}
 
 impl Output {
-    fn at(&self, row: usize, col: usize) -> Self {
+    pub fn at(&self, row: usize, col: usize) -> Self {
         Self { start: self.start.wrapping_add(row * self.stride + col), ..*self }
+    }
+
+    /// Writes or adds the start of a row.
+    #[expect(unsafe_code)]
+    #[inline(always)]
+    pub unsafe fn put_row(&self, row: usize, values: &[f32]) {
+        let place = self.at(row, 0).start;
+        // SAFETY: the caller vouches for the row, which is read only with `Mode::Add`.
+        unsafe {
+            match self.mode {
+                Mode::Replace => place.copy_from_nonoverlapping(values.as_ptr(), values.len()),
+                Mode::Add => add(std::slice::from_raw_parts_mut(place, values.len()), values),
+            }
+        }
     }
 }
 
 #[expect(unsafe_code)]
 unsafe fn multiply_in_tiles(out: Output, left: Matrix, right: Matrix) {
+    if let Some(instruction) = Instruction::chosen().filter(|_| bf16::is_worthwhile(left, right)) {
+        // SAFETY: the caller vouches for `out`.
+        return unsafe { bf16::multiply(instruction, out, left, right) };
+    }
     // The library copies a transposed left operand for every tile that reads it.
     let by_rows = left.col_stride != 1 && left.rows >= right.cols;
     let (length, size) = if by_rows { (left.rows, TILE_ROWS) } else { (right.cols, TILE_COLS) };
@@ -133,7 +167,7 @@ unsafe fn multiply_in_tiles(out: Output, left: Matrix, right: Matrix) {
 }
 
 /// Lends `len` floats of any content, which are likely to be in this core's cache.
-fn with_scratch(len: usize, work: impl FnOnce(&mut [f32])) {
+pub(super) fn with_scratch(len: usize, work: impl FnOnce(&mut [f32])) {
     thread_local!(static SCRATCH: Cell<Vec<f32>> = const { Cell::new(Vec::new()) });
     let mut scratch = SCRATCH.take();
     scratch.resize(len.max(scratch.len()), 0.0);
@@ -163,14 +197,8 @@ unsafe fn multiply_flipped(out: Output, rows: usize, flipped_left: Matrix, right
         product(flipped, right.transposed(), flipped_left, Mode::Replace, Threads::One);
         Matrix::new(flipped, flipped_left.cols).with_cols(0..rows).transpose_into(plain, right.cols);
         for (row, values) in plain.chunks(right.cols).enumerate() {
-            let place = out.at(row, 0).start;
-            // SAFETY: the row is within `out`, and is read only with `Mode::Add`.
-            unsafe {
-                match out.mode {
-                    Mode::Replace => place.copy_from_nonoverlapping(values.as_ptr(), values.len()),
-                    Mode::Add => add(std::slice::from_raw_parts_mut(place, values.len()), values),
-                }
-            }
+            // SAFETY: the row is within `out`.
+            unsafe { out.put_row(row, values) };
         }
     });
 }

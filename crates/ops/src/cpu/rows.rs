@@ -1,6 +1,7 @@
 //! Row-parallel loops over a matrix.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use rayon::prelude::*;
 
@@ -17,6 +18,22 @@ const SUMMED_ROWS: usize = 64;
 /// Builds a `[rows, width]` matrix. `fill` gets each row's index and the row, zeroed.
 pub fn build(rows: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
     build_by_task(rows, width, TASK.div_ceil(width), || (), |(), index, row| fill(index, row)).0
+}
+
+/// Likewise, where `fill` gets up to `block_rows` rows at once.
+pub fn build_by_blocks(
+    rows: usize,
+    width: usize,
+    block_rows: usize,
+    fill: impl Fn(Range<usize>, &mut [f32]) + Sync,
+) -> Vec<f32> {
+    let fill = |(): &mut (), block: usize, floats: &mut [f32]| {
+        let own = block * block_rows..rows.min((block + 1) * block_rows);
+        fill(own.clone(), &mut floats[..own.len() * width]);
+    };
+    let mut matrix = build_by_task(rows.div_ceil(block_rows), block_rows * width, 1, || (), fill).0;
+    matrix.truncate(rows * width);
+    matrix
 }
 
 /// What [`build`] gives, as an array.
