@@ -2,18 +2,16 @@
 CARGO_FLAGS := --release --workspace --locked
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
 export PEERS ?= $(HOME)/.cache/rlhf-peers
-EMULATOR := --features rlhf-train/emulator,rlhf-tests/emulator,rlhf-models/emulator
-MPI := --features rlhf-train/mpi,rlhf-tests/mpi
+# What `cuda` and `mpi` ask for applies to the targets beside them too, as in `make cuda demo`.
+FEATURES := $(if $(filter cuda gpu-bundle dist,$(MAKECMDGOALS)),--features cuda) $(if $(filter mpi,$(MAKECMDGOALS)),--features mpi)
 DEMO := runs/demo
 
 .PHONY: build cuda mpi gpu-bundle demo test test-cuda test-mpi test-real lint bench experiments schemas fixtures
 
 build:
-	cargo build $(CARGO_FLAGS) $(if $(filter cuda gpu-bundle,$(MAKECMDGOALS)),--features rlhf-train/cuda) \
-	  $(if $(filter mpi,$(MAKECMDGOALS)),--features rlhf-train/mpi)
+	cargo build $(CARGO_FLAGS) $(FEATURES)
 
 # Needs no CUDA toolkit: the libraries are found, and the kernels compiled, when the program runs.
-# Beside another target, as in `make cuda demo`, it applies to that too.
 cuda: build
 
 # Needs an MPI with its headers, and libclang. `make cuda mpi` is for several GPUs.
@@ -34,14 +32,14 @@ test: build
 # The CUDA path on an emulated GPU. Needs a C++20 compiler, and fetches NVRTC.
 test-cuda:
 	benches/peers/setup nvrtc
-	cargo build $(CARGO_FLAGS) $(EMULATOR)
+	cargo build $(CARGO_FLAGS) --features emulator
 	LD_LIBRARY_PATH=$$(echo $(PEERS)/nvrtc/lib/python*/site-packages/nvidia/cu13/lib) \
-	  cargo test $(CARGO_FLAGS) $(EMULATOR) --test operations --test families --test train
+	  cargo test $(CARGO_FLAGS) --features emulator --test operations --test families --test train
 
 # Needs Open MPI, and for two hosts iproute2 and root.
 test-mpi:
-	cargo build $(CARGO_FLAGS) $(EMULATOR) $(MPI)
-	cargo test $(CARGO_FLAGS) $(EMULATOR) $(MPI) --test train -- cluster launcher
+	cargo build $(CARGO_FLAGS) --features emulator,mpi
+	cargo test $(CARGO_FLAGS) --features emulator,mpi --test train -- cluster launcher
 
 # Two at a time on any machine, because a PyTorch oracle takes several gigabytes.
 test-real: build
@@ -51,8 +49,8 @@ test-real: build
 lint:
 	cargo fmt --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
-	cargo clippy $(CARGO_FLAGS) --features rlhf-train/cuda -- -D warnings
-	cargo clippy $(CARGO_FLAGS) $(EMULATOR) $(MPI) --all-targets -- -D warnings
+	cargo clippy $(CARGO_FLAGS) --features cuda -- -D warnings
+	cargo clippy $(CARGO_FLAGS) --features emulator,mpi --all-targets -- -D warnings
 	benches/peers/setup lint
 	$(PEERS)/lint/bin/ruff check
 	$(PEERS)/lint/bin/ruff format --check
@@ -60,7 +58,8 @@ lint:
 
 bench: build
 	benches/peers/setup trl trl-prm trl-ppo fast
-	$(BIN)/rlhf-bench $(ARGS)
+	cargo build $(CARGO_FLAGS) $(FEATURES) --example rlhf-bench
+	$(BIN)/examples/rlhf-bench $(ARGS)
 
 experiments: build
 	PATH="$(abspath $(BIN)):$$PATH" benches/experiments $(ARGS)

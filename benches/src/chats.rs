@@ -9,7 +9,7 @@ use serde_json::{Deserializer, Value};
 
 use crate::prepare::{MOST_MB, median};
 use crate::process::{Bench, Peer};
-use crate::report;
+use crate::report::{self, Row};
 
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const PEER: Peer = Peer { title: "datasets", environment: "trl", script: "prepare_chats.py", target: 10.0 };
@@ -43,7 +43,7 @@ pub const CASES: [Case; 5] = [
 ];
 
 impl Case {
-    pub fn run(&self, bench: &Bench) -> Result<()> {
+    pub fn run(&self, bench: &Bench) -> Result<Vec<Row>> {
         fs::copy(
             bench.corpus.join(format!("chat-templates/{}.jinja", self.template)),
             bench.path("chat.jinja"),
@@ -54,21 +54,22 @@ impl Case {
         );
         let is_inspect = self.name == "inspect";
         let line = if is_inspect { "inspect out.parquet" } else { &prepare };
+        let mut rows = Vec::new();
         for (size, bytes) in SIZES {
             println!("{}, {size}: {} rows of {}", self.name, self.write_input(bench, bytes)?, self.file);
             // This also downloads the tokenizer.
             bench.ours("rlhf-data", &prepare)?;
             let cost = median((0..5).map(|_| bench.ours("rlhf-data", line)).collect::<Result<_>>()?)
                 .context("it never ran")?;
-            report::line("rlhf-data", cost, "");
-            bench.peer(&PEER, line)?.inspect(|(theirs, _)| report::against(&PEER, *theirs, cost));
+            let row = rows.push_mut(Row::new(format!("{}, {size}", self.name), "rlhf-data", cost, ""));
+            bench.peer(&PEER, line)?.inspect(|(theirs, _)| row.against(&PEER, *theirs));
         }
         if !is_inspect {
             self.write_input(bench, HUGE)?;
             let cost = bench.ours("rlhf-data", &prepare)?;
             report::line("rlhf-data, 1 GB", cost, &report::verdict(cost.peak_mb < MOST_MB, "under 400 MB"));
         }
-        Ok(())
+        Ok(rows)
     }
 
     /// Writes the file's rows as JSON Lines, as many times as it takes to pass `bytes`, and counts them.

@@ -1,10 +1,13 @@
 //! Times both programs, through their real commands, beside the Python peers in `benches/peers`.
 
 mod chats;
+mod limits;
 mod prepare;
 mod process;
 mod report;
+mod runs;
 mod train;
+mod using;
 
 use std::path::PathBuf;
 
@@ -12,16 +15,16 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 
 use crate::process::Bench;
+use crate::report::Row;
 
 /// The matrix rate is measured with the allocator that training has.
 #[global_allocator]
-static ALLOCATOR: rlhf_ops::Allocator = rlhf_ops::Allocator;
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Times rlhf-data and rlhf-train beside their Python peers. Run it on an idle machine.
 #[derive(Parser)]
 struct Options {
-    /// Run only these cases: imdb, sql, stepwise, sft, sft-tools, preference, prompts, inspect, dpo, prm, ppo, ppo-top-2, ppo-t5, dpo-smollm2,
-    /// sft-smollm2, reward, grpo, dpo-lora
+    /// Run only these cases; a wrong name lists them
     cases: Vec<String>,
     /// Time only our programs
     #[arg(long)]
@@ -34,30 +37,33 @@ struct Options {
     peers: PathBuf,
 }
 
+type Case = (&'static str, Box<dyn Fn(&Bench) -> Result<Vec<Row>>>);
+
+fn cases() -> Vec<Case> {
+    fn case(name: &'static str, run: impl Fn(&Bench) -> Result<Vec<Row>> + 'static) -> Case {
+        (name, Box::new(run))
+    }
+    let mut cases =
+        Vec::from_iter(prepare::CASES.iter().map(|own| case(own.name, |bench| Ok(vec![own.run(bench)?]))));
+    cases.extend(chats::CASES.iter().map(|own| case(own.name, |bench| own.run(bench))));
+    cases.extend(train::CASES.iter().map(|own| case(own.name, |bench| own.run(bench))));
+    cases.extend(using::CASES.iter().map(|own| case(own.name, |bench| Ok(vec![own.run(bench)?]))));
+    cases.extend([case("checkpoint", runs::checkpoint), case("two-processes", runs::two_processes)]);
+    cases
+}
+
 fn main() -> Result<()> {
-    let options = Options::parse();
-    let known: Vec<_> = prepare::CASES
-        .iter()
-        .map(|case| case.name)
-        .chain(chats::CASES.iter().map(|case| case.name))
-        .chain(train::CASES.iter().map(|case| case.name))
-        .collect();
+    let (options, mut cases) = (Options::parse(), cases());
+    let names = Vec::from_iter(cases.iter().map(|(name, _)| *name));
     ensure!(
-        options.cases.iter().all(|case| known.contains(&case.as_str())),
+        options.cases.iter().all(|case| names.contains(&case.as_str())),
         "the cases are {}",
-        known.join(", ")
+        names.join(", ")
     );
-    let is_wanted = |name: &str| options.cases.is_empty() || options.cases.iter().any(|case| case == name);
+    cases.retain(|(name, _)| options.cases.is_empty() || options.cases.iter().any(|case| case == name));
     rlhf_ops::start_threads(0)?;
     let bench = Bench::new(&options.corpus, (!options.no_peers).then_some(&options.peers))?;
-    for case in prepare::CASES.iter().filter(|case| is_wanted(case.name)) {
-        case.run(&bench)?;
-    }
-    for case in chats::CASES.iter().filter(|case| is_wanted(case.name)) {
-        case.run(&bench)?;
-    }
-    for case in train::CASES.iter().filter(|case| is_wanted(case.name)) {
-        case.run(&bench)?;
-    }
+    let rows: Vec<_> = cases.iter().map(|(_, run)| run(&bench)).collect::<Result<_>>()?;
+    report::summary(rows.into_iter().flatten().collect());
     Ok(())
 }

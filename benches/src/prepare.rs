@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use flate2::read::MultiGzDecoder;
 
 use crate::process::{Bench, Cost, MODEL, Peer};
-use crate::report;
+use crate::report::{self, Row};
 
 pub const MOST_MB: f64 = 400.0;
 const PEERS: [(Peer, usize); 2] = [
@@ -28,7 +28,8 @@ pub const SQL: Case =
 pub const STEPWISE: Case =
     Case { name: "stepwise", command: "stepwise", file: "stepwise/processbench-steps.jsonl.gz", copies: 20 };
 pub const CASES: [Case; 3] = [IMDB, SQL, STEPWISE];
-/// These three are only prepared for training.
+/// These are only prepared for other cases.
+pub const REVIEWS: Case = Case { name: "reviews", command: "sft", ..IMDB };
 pub const DIALOGUES: Case =
     Case { name: "dialogues", command: "sft", file: "preference/hh-rlhf.jsonl.gz", copies: 1 };
 pub const PAIRS: Case = Case { name: "pairs", command: "preference", ..DIALOGUES };
@@ -36,7 +37,7 @@ pub const GSM8K: Case =
     Case { name: "gsm8k", command: "prepare gsm8k", file: "gsm8k/train.jsonl.gz", copies: 1 };
 
 impl Case {
-    pub fn run(&self, bench: &Bench) -> Result<()> {
+    pub fn run(&self, bench: &Bench) -> Result<Row> {
         println!("prepare {}: {} × {}", self.name, self.file, self.copies);
         let input = self.write_input(bench, self.copies)?;
         let flags = format!("--input {input} --model {MODEL} --max-length 1024");
@@ -45,15 +46,15 @@ impl Case {
         // The first run downloads the tokenizer.
         ours(&flags)?;
         let cost = median((0..5).map(|_| ours(&flags)).collect::<Result<_>>()?).context("it never ran")?;
-        report::line("rlhf-data", cost, &within(cost));
+        let mut row = Row::new(self.name, "rlhf-data", cost, &within(cost));
         for (peer, runs) in PEERS {
             let line = format!("{} {flags} --out theirs.parquet", self.name);
             let runs = (0..runs).filter_map(|_| bench.peer(&peer, &line).transpose()).map(|run| Ok(run?.0));
-            median(runs.collect::<Result<_>>()?).inspect(|&theirs| report::against(&peer, theirs, cost));
+            median(runs.collect::<Result<_>>()?).inspect(|&theirs| row.against(&peer, theirs));
         }
         let tenfold = ours(&format!("{}{flags}", format!("--input {input} ").repeat(9)))?;
         report::line("rlhf-data, input × 10", tenfold, &within(tenfold));
-        Ok(())
+        Ok(row)
     }
 
     /// Prepares the file once over, as `out.parquet`.

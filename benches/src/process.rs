@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use wait4::Wait4;
 
 pub const MODEL: &str = "openai-community/gpt2";
+pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M";
 
 pub struct Bench {
     pub corpus: PathBuf,
@@ -46,9 +47,14 @@ impl Bench {
         self.scratch.path().join(name)
     }
 
+    /// It lies above the folder of examples.
+    pub fn program(name: &str) -> Result<PathBuf> {
+        Ok(std::env::current_exe()?.with_file_name("..").join(name))
+    }
+
     /// One of our programs, with `line` split at spaces.
     pub fn ours(&self, program: &str, line: &str) -> Result<Cost> {
-        self.measure(Command::new(std::env::current_exe()?.with_file_name(program)), line)
+        self.measure(Command::new(Self::program(program)?), line)
     }
 
     /// Also returns the JSON that the peer printed.
@@ -61,7 +67,7 @@ impl Bench {
         Ok(Some((cost, serde_json::from_str(printed.lines().last().unwrap_or_default())?)))
     }
 
-    fn measure(&self, mut command: Command, line: &str) -> Result<Cost> {
+    pub fn measure(&self, mut command: Command, line: &str) -> Result<Cost> {
         command.args(line.split_whitespace()).current_dir(self.scratch.path());
         command.stdout(File::create(self.path("stdout"))?).stderr(File::create(self.path("stderr"))?);
         let started = Instant::now();

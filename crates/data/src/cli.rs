@@ -4,7 +4,8 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use rlhf_format::Completions;
 use serde::Serialize;
 
 use crate::encode::ChatOptions;
@@ -60,6 +61,7 @@ enum Command {
     },
     /// Show what a prepared file holds, and what the loss will see
     Inspect(InspectOptions),
+    Completions(Completions),
 }
 
 #[derive(Subcommand)]
@@ -212,6 +214,10 @@ impl Cli {
             Command::Prompts { options, common } => prepare::<Prompts>(&options, &common),
             Command::Sft { options, common } => prepare::<Sft>(&options, &common),
             Command::Inspect(options) => inspect(&options),
+            Command::Completions(completions) => {
+                completions.print(Self::command());
+                Ok(())
+            }
         }
     }
 }

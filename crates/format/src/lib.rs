@@ -7,6 +7,7 @@
 //! How both programs print and end ([`say`], [`note`], [`exit_code`]) lives here too.
 
 mod cell;
+mod completions;
 mod decode;
 mod draft;
 mod kind;
@@ -22,6 +23,7 @@ mod terminal;
 mod writer;
 
 pub use cell::CellType;
+pub use completions::Completions;
 pub use draft::{Draft, cannot_write, folder_of, sync};
 pub use kind::Kind;
 pub use manifest::{Counts, FORMAT_VERSION, Manifest, Recipe, Shard, Source, SpecialIds, Split};

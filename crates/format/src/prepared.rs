@@ -88,6 +88,10 @@ impl PreparedFile {
         self.parts[0].kinds.clone()
     }
 
+    pub fn has_column(&self, name: &str) -> bool {
+        self.parts.iter().any(|part| part.parquet.schema().column_with_name(name).is_some())
+    }
+
     pub fn rows(&self) -> u64 {
         self.rows
     }

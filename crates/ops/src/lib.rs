@@ -44,6 +44,6 @@ pub use device::{Device, Precision};
 pub use forest::{Forest, SegmentId, Split};
 pub use gradients::Gradients;
 pub use layout::{Entry, Layout, Param};
-pub use machine::{Allocator, start_threads};
+pub use machine::start_threads;
 pub use tape::{Tape, Value};
 pub use weights::Weights;

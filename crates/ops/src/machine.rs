@@ -1,6 +1,5 @@
-//! How a program that runs these operations should set up its memory and threads.
+//! How a program that runs these operations should set up its threads, and mimalloc, its allocator.
 
-pub use mimalloc::MiMalloc as Allocator;
 use rayon::{ThreadPoolBuildError, ThreadPoolBuilder};
 
 /// Call once, from the thread that will run the operations. No `threads` means one for each core.

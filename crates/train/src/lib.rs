@@ -29,6 +29,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{ArgMatches, FromArgMatches};
+use rlhf_format::Completions;
 
 use crate::doctor::Doctor;
 use crate::launch::{Briefing, follow, train};
@@ -67,6 +68,9 @@ fn run_command(name: &str, arguments: &ArgMatches) -> Result<()> {
     let flags = Layer::typed(arguments);
     let plain = || anyhow::Ok(with_threads(flags.config()?.under(flags.clone()).settings()?)?);
     match name {
+        "completions" => {
+            Ok(Completions::from_arg_matches(arguments).map(|completions| completions.print(command()))?)
+        }
         "doctor" => Doctor::from_arg_matches(arguments)?.run(),
         "report" => Compare::from_arg_matches(arguments)?.run(),
         "generate" => Generate::from_arg_matches(arguments)?.run(plain()?),

@@ -10,7 +10,7 @@ pub mod value;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Command, CommandFactory, Parser};
-use rlhf_format::{PreparedFile, UsageError};
+use rlhf_format::{Completions, PreparedFile, UsageError};
 use schemars::{JsonSchema, Schema};
 use serde::Serialize;
 
@@ -137,10 +137,11 @@ pub fn last_name(path: &str) -> &str {
 
 /// The command line.
 pub fn command() -> Command {
-    let others = crate::using::commands()
-        .map(with_underscores)
-        .into_iter()
-        .chain([Compare::command(), Doctor::command()]);
+    let others = crate::using::commands().map(with_underscores).into_iter().chain([
+        Compare::command(),
+        Doctor::command(),
+        Completions::command(),
+    ]);
     training_command().subcommands(others).args_conflicts_with_subcommands(true)
 }
 

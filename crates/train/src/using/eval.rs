@@ -6,6 +6,7 @@ use rlhf_format::{PreparedFile, note, say};
 use rlhf_hub::Repo;
 use serde_json::{Value, json};
 
+use super::stopwatch::Stopwatch;
 use crate::job::Job;
 use crate::method::{Figures, Method, MethodName};
 use crate::progress::evaluation_lines;
@@ -64,7 +65,9 @@ impl Eval {
         let starting = reference.as_ref().map(load).transpose()?;
         let mut method = M::start(&job, plan, starting.as_ref().unwrap_or(&weights))?;
         drop(starting);
+        let stopwatch = Stopwatch::start();
         let evaluation = method.evaluate(&job, &weights)?;
+        stopwatch.report();
 
         let object = |figures: &Figures| Value::from_iter(figures.iter().copied());
         if self.json {

@@ -15,6 +15,7 @@ use rlhf_text::{Chat, ChatTemplate, Message, Speaker, Tokenizer};
 use serde_json::{Value, json};
 
 use super::output::{Output, OutputOptions};
+use super::stopwatch::Stopwatch;
 use crate::batch::mean;
 use crate::data::batches;
 use crate::job::Job;
@@ -84,7 +85,7 @@ impl Generate {
         let mut job = Job::open(settings, file, Kind::Prompts, Task::Language(None))?;
         let mut columns =
             vec![("prompt", DataType::Utf8), ("completion", DataType::Utf8), ("finished", DataType::Boolean)];
-        columns.extend(job.data.first_row::<PromptRow>()?.target.map(|_| ("target", DataType::Utf8)));
+        columns.extend(job.data.file.has_column("target").then_some(("target", DataType::Utf8)));
         columns.extend(has_reward.then_some(("reward", DataType::Float64)));
         let mut output = Output::create(&self.output, columns)?;
         rlhf_format::note(&format!("model: {}", job.repo.name()));
@@ -100,6 +101,7 @@ impl Generate {
                 sampling.rollout_sampler(job.greedy())
             }
         };
+        let stopwatch = Stopwatch::start();
         let (mut drawn, mut totals) = (0, BTreeMap::<_, f64>::new());
         for rows in batches::<PromptRow>(
             job.data.file.stream(Kind::Prompts, Order::File)?,
@@ -151,8 +153,11 @@ impl Generate {
                 break;
             }
         }
-        for (name, total) in totals.into_iter().filter(|_| self.texts.is_empty()) {
-            rlhf_format::note(&format!("mean {name}: {}", number(total / (drawn / self.best_of) as f64)));
+        if self.texts.is_empty() {
+            for (name, total) in totals {
+                rlhf_format::note(&format!("mean {name}: {}", number(total / (drawn / self.best_of) as f64)));
+            }
+            stopwatch.report();
         }
         output.finish()
     }

@@ -4,6 +4,7 @@ mod eval;
 mod generate;
 mod output;
 mod score;
+mod stopwatch;
 
 use clap::{Args, Command, CommandFactory};
 

@@ -9,6 +9,7 @@ use rlhf_ops::{Layout, Weights};
 use serde_json::{Value, json};
 
 use super::output::{Output, OutputOptions};
+use super::stopwatch::Stopwatch;
 use crate::data::batches;
 use crate::job::Job;
 use crate::method::judge_steps;
@@ -68,7 +69,7 @@ impl Score {
             ))
         );
         let weights = job.load(&job.repo)?;
-        let mut numbers = 1..;
+        let (mut numbers, stopwatch) = (1.., Stopwatch::start());
         for rows in batches::<LabelledRow>(job.data.file.stream(Kind::Stepwise, Order::File)?, BATCH) {
             let (samples, _) = judge_steps(&job, &weights, &rows?)?;
             let result = |(sample, row): (crate::method::Sample, u64)| json!({ "row": row, "text": sample.completion, "labels": sample.labels, "step_rewards": sample.step_rewards });
@@ -76,6 +77,7 @@ impl Score {
                 break;
             }
         }
+        stopwatch.report();
         output.finish()
     }
 
@@ -97,6 +99,7 @@ impl Score {
             Weights::zeros(&Layout::default(), job.device)?
         };
         let (mut reward, mut numbers) = (plan.start(job.device)?, 1u64..);
+        let stopwatch = Stopwatch::start();
         for rows in batches::<Row>(job.data.file.stream(kind, Order::File)?, BATCH) {
             let (prompts, answers): (Vec<_>, Vec<_>) = rows?.into_iter().map(prompt_and_answers).unzip();
             let ended =
@@ -115,6 +118,7 @@ impl Score {
                 break;
             }
         }
+        stopwatch.report();
         output.finish()
     }
 }

@@ -1,0 +1,19 @@
+//! The `completions` command that both programs have.
+
+use clap::{Command, Parser};
+use clap_complete::Shell;
+
+/// Prints a script that completes this program's commands and flags in a shell
+#[derive(Parser)]
+#[command(name = "completions")]
+pub struct Completions {
+    shell: Shell,
+}
+
+impl Completions {
+    pub fn print(&self, mut program: Command) {
+        let (name, mut script) = (program.get_name().to_owned(), Vec::new());
+        clap_complete::generate(self.shell, &mut program, name, &mut script);
+        crate::print(&String::from_utf8_lossy(&script));
+    }
+}
