@@ -3,10 +3,10 @@ CARGO_FLAGS := --release --workspace --locked
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
 export PEERS ?= $(HOME)/.cache/rlhf-peers
 # What `cuda` and `mpi` ask for applies to the targets beside them too, as in `make cuda demo`.
-FEATURES := $(if $(filter cuda gpu-bundle dist,$(MAKECMDGOALS)),--features cuda) $(if $(filter mpi,$(MAKECMDGOALS)),--features mpi)
+FEATURES := $(if $(filter cuda gpu-bundle dist test-dist,$(MAKECMDGOALS)),--features cuda) $(if $(filter mpi,$(MAKECMDGOALS)),--features mpi)
 DEMO := runs/demo
 
-.PHONY: build cuda mpi gpu-bundle demo test test-cuda test-mpi test-real lint bench experiments schemas fixtures
+.PHONY: build cuda mpi dist gpu-bundle demo test test-cuda test-mpi test-real test-dist lint licences aarch64 bench experiments generated fixtures
 
 build:
 	cargo build $(CARGO_FLAGS) $(FEATURES)
@@ -16,6 +16,11 @@ cuda: build
 
 # Needs an MPI with its headers, and libclang. `make cuda mpi` is for several GPUs.
 mpi: build
+
+dist: cuda
+	benches/peers/setup packaging
+	rm -rf dist
+	packaging/build $(BIN) dist
 
 gpu-bundle: cuda
 	benches/peers/setup trl
@@ -46,6 +51,17 @@ test-real: build
 	benches/peers/setup trl
 	cargo test $(CARGO_FLAGS) --test real -- --ignored --test-threads 2 --nocapture
 
+test-dist: dist
+	packaging/try dist
+
+licences:
+	cargo deny --locked check licenses
+
+aarch64:
+	if rustup target add aarch64-unknown-linux-gnu; then \
+	  cargo check $(CARGO_FLAGS) --features cuda --target aarch64-unknown-linux-gnu; \
+	else echo "skipped: this toolchain has no aarch64 target"; fi
+
 lint:
 	cargo fmt --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
@@ -64,8 +80,8 @@ bench: build
 experiments: build
 	PATH="$(abspath $(BIN)):$$PATH" benches/experiments $(ARGS)
 
-schemas:
-	WRITE_SCHEMAS=1 cargo test $(CARGO_FLAGS) --test schemas
+generated:
+	WRITE_GENERATED=1 cargo test $(CARGO_FLAGS) --test generated
 
 fixtures: build
 	benches/peers/setup trl

@@ -4,11 +4,15 @@ use std::fs::{self, File};
 use std::hint::black_box;
 use std::io::Write;
 use std::path::Path;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::Result;
 use rayon::prelude::*;
 use rlhf_ops::{Device, flops};
+
+/// The argument with which this program prints [`memory_bandwidth`], and does no more.
+pub const BANDWIDTH: &str = "--memory-bandwidth";
 
 /// What binds a piece of work, and how much of it there is.
 #[derive(Clone, Copy)]
@@ -23,7 +27,11 @@ impl Limit {
     pub fn rate(self) -> Result<f64> {
         match self {
             Self::MatrixRate => flops::matrix_rate(Device::Cpu),
-            Self::Memory(_) => Ok(memory_bandwidth()),
+            // A child's peak memory starts from its parent's, so this process must stay small.
+            Self::Memory(_) => {
+                let printed = Command::new(std::env::current_exe()?).arg(BANDWIDTH).output()?.stdout;
+                Ok(str::from_utf8(&printed)?.trim().parse()?)
+            }
         }
     }
 
@@ -37,7 +45,7 @@ impl Limit {
 }
 
 /// The best of several passes by all threads over more than any cache holds.
-fn memory_bandwidth() -> f64 {
+pub fn memory_bandwidth() -> f64 {
     let words: Vec<u64> = (0..128 << 20).collect();
     let pass = |_| {
         let started = Instant::now();

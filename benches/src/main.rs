@@ -53,6 +53,10 @@ fn cases() -> Vec<Case> {
 }
 
 fn main() -> Result<()> {
+    if std::env::args().any(|argument| argument == limits::BANDWIDTH) {
+        println!("{}", limits::memory_bandwidth());
+        return Ok(());
+    }
     let (options, mut cases) = (Options::parse(), cases());
     let names = Vec::from_iter(cases.iter().map(|(name, _)| *name));
     ensure!(

@@ -91,13 +91,6 @@ pub const CASES: &[Case] = &[
     },
     PRM,
     Case { name: "prm-bf16", is_bf16: true, peers: &[tuned(2.0)], ..PRM },
-    Case {
-        name: "prm-roberta",
-        model: "FacebookAI/roberta-base",
-        flags: "--batch-size 4 --steps 3",
-        peers: &[tuned(2.0)],
-        ..PRM
-    },
     PPO,
     Case {
         name: "ppo-top-2",

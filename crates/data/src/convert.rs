@@ -47,6 +47,15 @@ impl Reading {
     }
 }
 
+/// A source that has been converted.
+pub struct Part {
+    pub name: String,
+    pub weight: f64,
+    /// Where its rows end in the spool.
+    pub end: usize,
+    pub account: Account,
+}
+
 /// The part of the work that runs on any thread.
 pub struct Converter<'a, R> {
     pub recipe: &'a R,
@@ -133,8 +142,31 @@ impl<R: Recipe> Converter<'_, R> {
         }
     }
 
+    /// `started` is its first input, if that is being read already.
+    pub fn convert_source(
+        &self,
+        mut source: Source,
+        started: Option<Reading>,
+        collector: &mut Collector,
+        mut dropped: Option<&mut DroppedRows>,
+    ) -> Result<Part> {
+        let (mut account, inputs) = (Account::default(), std::mem::take(&mut source.inputs));
+        let mut readings =
+            started.into_iter().chain(inputs.into_iter().map(|input| Reading::start(input, &source)));
+        while !collector.is_full()
+            && let Some(reading) = readings.next()
+        {
+            self.convert(reading, collector, &mut account, dropped.as_deref_mut())?;
+        }
+        drop(readings);
+        if account.counts.read > 0 {
+            source.selection.check_named_columns().context(source.name.clone())?;
+        }
+        Ok(Part { name: source.name, weight: source.weight, end: collector.spool.keys.len(), account })
+    }
+
     /// Converts an input's rows until they end or the collector is full.
-    pub fn convert(
+    fn convert(
         &self,
         reading: Reading,
         collector: &mut Collector,
@@ -197,7 +229,7 @@ pub struct Collector<'a> {
 }
 
 impl Collector<'_> {
-    pub fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         self.spool.keys.len() as u64 >= self.most
     }
 

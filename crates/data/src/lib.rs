@@ -14,6 +14,7 @@ mod encode;
 mod in_order;
 mod inspect;
 mod layout;
+mod manifest;
 mod numpy_random;
 mod prepare;
 mod recipe;

@@ -3,18 +3,19 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rlhf_format::{self as format, FORMAT_VERSION, Kind, Manifest, Split, note, say, shell_word};
+use rlhf_format::{self as format, Manifest, note, say, shell_word};
 use rlhf_hub::{Repo, Unreachable};
 use rlhf_source::{Input, Wanted, locate};
 use rlhf_text::Tokenizer;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use crate::account::Account;
 use crate::cli::Common;
-use crate::convert::{Converter, Reading};
+use crate::convert::{Converter, Part, Reading};
 use crate::deal::deal;
 use crate::destination::Destination;
 use crate::dropped::DroppedRows;
+use crate::manifest::{describe, manifest};
 use crate::recipe::{Plan, Recipe, Setup};
 use crate::shard::Screen;
 use crate::sieve::{Benchmark, Sieve};
@@ -24,15 +25,6 @@ use crate::spool::Spool;
 use crate::write::write;
 
 const DEFAULT_MAX_LENGTH: usize = 2048;
-
-/// A source that has been converted.
-struct Part {
-    name: String,
-    weight: f64,
-    /// Where its rows end in the spool.
-    end: usize,
-    account: Account,
-}
 
 pub fn prepare<R: Recipe>(options: &R::Options, common: &Common) -> Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(common.threads.map_or(0, usize::from)).build_global()?;
@@ -69,35 +61,12 @@ pub fn prepare<R: Recipe>(options: &R::Options, common: &Common) -> Result<()> {
     let folder = destination.make_folder()?;
     let mut convert = |sources: Vec<Source>, most, is_held_out: bool| {
         let spool = Spool::new(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
-        let (mut collector, mut parts) = (
-            converter.collector(spool, most, is_held_out, screen.as_ref().filter(|_| !is_held_out)),
-            Vec::new(),
-        );
-        for mut source in sources {
-            let (mut account, inputs) = (Account::default(), std::mem::take(&mut source.inputs));
-            let mut readings = started
-                .take()
-                .into_iter()
-                .chain(inputs.into_iter().map(|input| Reading::start(input, &source)));
-            while !collector.is_full()
-                && let Some(reading) = readings.next()
-            {
-                converter
-                    .convert(reading, &mut collector, &mut account, dropped.as_mut())
-                    .map_err(|error| with_offline_forms::<R>(error, false))?;
-            }
-            drop(readings);
-            if account.counts.read > 0 {
-                source.selection.check_named_columns().context(source.name.clone())?;
-            }
-            parts.push(Part {
-                name: source.name,
-                weight: source.weight,
-                end: collector.spool.keys.len(),
-                account,
-            });
-        }
-        anyhow::Ok((collector.spool, parts))
+        let mut collector =
+            converter.collector(spool, most, is_held_out, screen.as_ref().filter(|_| !is_held_out));
+        let part =
+            |source| converter.convert_source(source, started.take(), &mut collector, dropped.as_mut());
+        let parts: Result<Vec<_>> = sources.into_iter().map(part).collect();
+        anyhow::Ok((collector.spool, parts.map_err(|error| with_offline_forms::<R>(error, false))?))
     };
     let (spool, mut parts) = convert(sources, u64::MAX, false)?;
     let most = common.eval_rows.unwrap_or(plan.held_out.most_of_input());
@@ -198,48 +167,6 @@ fn report(destination: &Destination, account: &Account, parts: &[Part]) {
     account.lines(destination).iter().for_each(|line| say(line));
 }
 
-fn manifest(
-    kind: Kind,
-    recipe: format::Recipe,
-    source: String,
-    setup: &Setup,
-    account: &Account,
-    parts: &[Part],
-) -> Manifest {
-    let special = setup.tokenizer.special();
-    let part = |part: &Part| format::Source {
-        name: part.name.clone(),
-        weight: part.weight,
-        counts: part.account.counts.clone(),
-    };
-    Manifest {
-        format_version: FORMAT_VERSION,
-        kind,
-        split: Split::Train,
-        id: String::new(),
-        recipe,
-        source,
-        model: setup.repo.name().into(),
-        vocabulary: setup.tokenizer.fingerprint(),
-        special_ids: format::SpecialIds {
-            bos: special.bos,
-            eos: special.eos,
-            pad: special.pad,
-            end_of_turn: special.eos,
-        },
-        max_length: setup.max_length,
-        longest_row: 0,
-        longest_row_index: 0,
-        largest_id: 0,
-        counts: account.counts.clone(),
-        cut_rows: Vec::new(),
-        chat_template: None,
-        json_columns: Vec::new(),
-        sources: parts.iter().map(part).collect(),
-        shard: None,
-    }
-}
-
 fn with_offline_forms<R: Recipe>(error: anyhow::Error, is_default_dataset: bool) -> anyhow::Error {
     if !error.is::<Unreachable>() && (!is_default_dataset || error.is::<format::UsageError>()) {
         return error;
@@ -262,14 +189,4 @@ fn setup(common: &Common, benchmarks: &[Input], default_model: &str) -> Result<S
         (!benchmarks.is_empty()).then(|| Benchmark::read(benchmarks, common.decontaminate_column.as_deref()));
     let sieve = Sieve { dedup: common.dedup, benchmark: benchmark.transpose()? };
     Ok(Setup { repo, tokenizer, max_length, seed: common.seed, sieve })
-}
-
-/// The options that were given or have a default.
-fn describe(options: &impl serde::Serialize, plan: &Plan, common: &Common) -> Result<Map<String, Value>> {
-    let split = json!({ "split": common.split.clone().unwrap_or_else(|| plan.splits.join("+")) });
-    let parts = [serde_json::to_value(options)?, split, serde_json::to_value(common)?];
-    let members = parts.iter().filter_map(Value::as_object).flatten();
-    let given =
-        members.filter(|(_, value)| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty()));
-    Ok(given.map(|(name, value)| (name.clone(), value.clone())).collect())
 }

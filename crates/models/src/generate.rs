@@ -9,6 +9,7 @@ use rlhf_ops::cuda::Replay;
 use rlhf_ops::vocabulary::{Draw, Filter};
 use rlhf_ops::{Array, Cache, Forest, Precision, Tape, Weights};
 
+use crate::stack::Input;
 use crate::{Model, Trunk};
 
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +20,8 @@ pub struct Sampler<'a> {
     pub stops: &'a [u32],
     /// Prompts are generated in waves whose cache stays under this size.
     pub cache_bytes: usize,
+    /// A wave's prompts are read so many tokens at a time.
+    pub piece_tokens: usize,
 }
 
 #[derive(Clone)]
@@ -105,6 +108,33 @@ impl Model {
         Ok(responses)
     }
 
+    /// The final states at `rows`, and then the frozen layers' output if there is a trunk.
+    fn pass(&self, weights: &Weights, input: &Input, rows: &[u32], cache: &mut Cache) -> Result<Vec<Array>> {
+        let stream = self.frozen_stream(weights, input, Some(cache))?;
+        let last =
+            self.body_states(&mut Tape::inference(weights), input, stream.as_ref(), rows, Some(cache))?;
+        Ok([last.into_array()].into_iter().chain(stream).collect())
+    }
+
+    /// Likewise for the prompts, in pieces whose activations are small.
+    fn first_pass(
+        &self,
+        weights: &Weights,
+        (input, rows): (&Input, &[u32]),
+        cache: &mut Cache,
+        piece_tokens: usize,
+    ) -> Result<Vec<Array>> {
+        let (mut outputs, mut places) = ([Vec::new(), Vec::new()], 0..0);
+        for forest in input.forest.pieces(piece_tokens) {
+            places = places.end..places.end + forest.len() as u32;
+            let own =
+                Vec::from_iter(rows.iter().filter(|row| places.contains(row)).map(|row| row - places.start));
+            let piece = self.pass(weights, &Input { forest, source: input.source.clone() }, &own, cache)?;
+            outputs.iter_mut().zip(piece).for_each(|(all, output)| all.push(output));
+        }
+        outputs.iter().filter_map(|all| Array::concat(all).transpose()).collect()
+    }
+
     fn generate_wave(
         &self,
         weights: &Weights,
@@ -138,19 +168,11 @@ impl Model {
         let (mut drawn, mut fed) = (0, 0);
         let mut live: Vec<usize> = (0..sequences.len()).collect();
         while !live.is_empty() {
-            let mut step = || {
-                let stream = self.frozen_stream(weights, &input, Some(&mut cache))?;
-                let last = self.body_states(
-                    &mut Tape::inference(weights),
-                    &input,
-                    stream.as_ref(),
-                    &rows,
-                    Some(&mut cache),
-                )?;
-                Ok([last.into_array()].into_iter().chain(stream).collect())
+            let mut outputs = if lasts.is_empty() {
+                self.first_pass(weights, (&input, &rows), &mut cache, sampler.piece_tokens)?
+            } else {
+                replay.run(weights.device(), || self.pass(weights, &input, &rows, &mut cache))?
             };
-            let mut outputs: Vec<_> =
-                if lasts.is_empty() { step()? } else { replay.run(weights.device(), step)? };
             let uniforms: Vec<f32> = live.iter().map(|&index| sequences[index].random.random()).collect();
             let draws = vocabulary.sample(weights, &outputs[0], sampler.filter, &uniforms)?;
             streams.extend(outputs.drain(1..));

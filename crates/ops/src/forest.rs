@@ -115,6 +115,22 @@ impl Forest {
         SegmentId(index)
     }
 
+    /// A forest of roots in runs of up to so many tokens, each of which goes through a cache as the whole would.
+    pub fn pieces(&self, most_tokens: usize) -> Vec<Self> {
+        let mut pieces: Vec<Self> = Vec::new();
+        for Segment { rows, parent, source, .. } in self.segments() {
+            assert!(parent.is_none());
+            let piece = pieces.pop_if(|piece| piece.len() + rows.len() <= most_tokens).unwrap_or_default();
+            pieces.push_mut(piece).push_tree(
+                &self.tokens()[rows.clone()],
+                Vec::new(),
+                rows.start,
+                source.clone(),
+            );
+        }
+        pieces
+    }
+
     /// Segments keep their ids in the answers.
     pub fn split(&self, start_token: u32) -> Split {
         let (mut prompts, mut answers, mut answer_rows) = (Self::default(), Self::default(), Vec::new());

@@ -8,9 +8,9 @@ use rlhf_ops::vocabulary::Filter;
 use rlhf_ops::{Device, Tape, Weights};
 use rlhf_text::Tokenizer;
 
+use crate::budget::Budget;
 use crate::data::Data;
 use crate::device::Hardware;
-use crate::memory::Budget;
 use crate::settings::Settings;
 
 pub struct Job {
@@ -108,6 +108,7 @@ impl Job {
             filter: Filter::GREEDY,
             stops: &self.stops,
             cache_bytes: self.budget.cache_bytes(),
+            piece_tokens: self.budget.tokens(),
         }
     }
 

@@ -6,6 +6,7 @@
 //! has the commands that use a model without training it. `cluster` shares the work among processes.
 
 mod batch;
+mod budget;
 mod cluster;
 mod data;
 mod device;

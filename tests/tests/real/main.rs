@@ -2,11 +2,11 @@
 
 mod chats;
 mod families;
+mod manual;
 mod methods;
 mod prepared;
 mod runs;
 mod trained;
-mod tutorials;
 
 use std::path::Path;
 

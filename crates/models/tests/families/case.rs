@@ -12,7 +12,7 @@ use rlhf_ops::{Device, Forest, Gradients, Tape, Weights};
 const ROWS: usize = 3;
 pub const LANGUAGE: Task = Task::Language(None);
 pub const GREEDY: Sampler =
-    Sampler { temperature: 1.0, filter: Filter::GREEDY, stops: &[], cache_bytes: 1 << 30 };
+    Sampler { temperature: 1.0, filter: Filter::GREEDY, stops: &[], cache_bytes: 1 << 30, piece_tokens: 12 };
 
 pub struct Case {
     pub name: String,

@@ -26,7 +26,10 @@ impl Grown {
         for index in 0..trial.size(2..7) {
             let longest = [3, 80, 150][trial.size(0..3)];
             let parent = (index > 0 && trial.size(0..10) < 7).then(|| trial.size(root..index));
-            let tokens = vec![0; trial.size(usize::from(parent.is_none())..longest)];
+            // A CPU takes a long segment in wider blocks.
+            let is_long = index == 1 && trial.seed % 3 == 1 && trial.device.gpu().is_none();
+            let tokens =
+                vec![0; trial.size(if is_long { 512..600 } else { usize::from(parent.is_none())..longest })];
             ids.push(match parent {
                 Some(parent) => grown.forest.push_child(ids[parent], &tokens),
                 None => grown.forest.push_root(&tokens),

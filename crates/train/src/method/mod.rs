@@ -2,8 +2,10 @@
 //! [`online::Learner`], which make it a [`Method`].
 
 mod dpo;
+mod evaluation;
 mod greedy;
 mod grpo;
+mod name;
 mod offline;
 mod online;
 mod ppo;
@@ -11,24 +13,20 @@ mod prm;
 mod reward;
 mod sft;
 
-use std::fmt;
-use std::ops::Range;
-
 use anyhow::Result;
-use clap::ValueEnum;
-use rlhf_format::Kind;
 use rlhf_models::{Stored, Task};
 use rlhf_ops::{Array, Gradients, Weights};
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 pub use dpo::{Dpo, DpoSettings};
+pub use evaluation::{Evaluation, Sample};
 pub use greedy::GreedySettings;
 pub use grpo::{Grpo, GrpoSettings};
+pub use name::MethodName;
 pub use offline::Offline;
-pub use online::{Online, OnlineSettings};
+pub use online::{DEFAULT_NEW_TOKENS, Online, OnlineSettings};
 pub use ppo::{Ppo, PpoSettings};
 pub use prm::{Prm, STEP_SEPARATOR, chances_of_right, judge_steps};
 pub use reward::{CHAT_OPTIONS, RewardModel};
@@ -37,69 +35,8 @@ pub use sft::Sft;
 use crate::batch::Mean;
 use crate::job::Job;
 use crate::memory::Needs;
-use crate::reward::RewardSettings;
 use crate::run::Logs;
-use crate::settings::{SUM, Settings, names};
-
-/// The first of each kind of rows is the default for them.
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum MethodName {
-    /// Reinforcement learning with a value head
-    Ppo,
-    /// Reinforcement learning that compares a prompt's responses
-    Grpo,
-    /// Learning from preferences directly
-    Dpo,
-    /// A reward model, from preferences
-    Reward,
-    /// A process-reward model, from labelled steps
-    Prm,
-    /// Supervised fine-tuning
-    Sft,
-}
-
-impl MethodName {
-    /// The rows that it trains on.
-    pub fn kind(self) -> Kind {
-        match self {
-            Self::Ppo | Self::Grpo => Kind::Prompts,
-            Self::Dpo | Self::Reward => Kind::Preference,
-            Self::Prm => Kind::Stepwise,
-            Self::Sft => Kind::Sft,
-        }
-    }
-
-    /// Where it differs from the declared defaults, in TOML.
-    pub fn defaults(self, has_adapters: bool) -> String {
-        let ((digit, exponent), others) = match self {
-            Self::Ppo => ((1, -6), ""),
-            Self::Grpo => ((1, -6), "group-size = 8\nppo-epochs = 1\nbatch-size = 64\nkl-coef = 0.04"),
-            Self::Dpo => ((5, -7), ""),
-            Self::Reward | Self::Prm | Self::Sft => ((1, -5), ""),
-        };
-        format!("epochs = 1\nlr = {digit}e{}\n{others}", exponent + i32::from(has_adapters))
-    }
-
-    /// The settings that it uses beyond the general ones.
-    pub fn own_settings(self) -> Vec<String> {
-        let online =
-            |own| [own, names::<OnlineSettings>(), names::<RewardSettings>(), vec![SUM.into()]].concat();
-        match self {
-            Self::Ppo => online(names::<PpoSettings>()),
-            Self::Grpo => online(names::<GrpoSettings>()),
-            Self::Dpo => [names::<DpoSettings>(), names::<GreedySettings>()].concat(),
-            Self::Sft => names::<GreedySettings>(),
-            Self::Reward | Self::Prm => Vec::new(),
-        }
-    }
-}
-
-impl fmt::Display for MethodName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
+use crate::settings::Settings;
 
 pub trait Method: Sized {
     type Batch;
@@ -206,55 +143,4 @@ pub struct Step {
     /// The figures of the round that this step ends.
     pub round: Option<Figures>,
     pub warnings: Vec<String>,
-}
-
-pub struct Evaluation {
-    pub figures: Figures,
-    /// Those of each source of a mix.
-    pub by_source: Vec<(String, Figures)>,
-    /// One for each held-out row.
-    pub samples: Vec<Sample>,
-}
-
-impl Evaluation {
-    /// Higher is better: the reward, or without one the loss negated.
-    pub fn merit(&self) -> f64 {
-        let figure = |wanted| self.figures.iter().find(|(name, _)| *name == wanted).map(|(_, value)| *value);
-        figure("reward").or(figure("loss").map(|loss| -loss)).unwrap_or(f64::NAN)
-    }
-
-    /// `figures` sums up some of the samples, which it is given with their positions.
-    pub fn new(
-        job: &Job,
-        samples: Vec<Sample>,
-        figures: impl Fn(&[Sample], Range<usize>) -> Figures,
-    ) -> Self {
-        let (mut by_source, mut start) = (Vec::new(), 0);
-        for (name, rows) in job.data.held_out_parts() {
-            let own = start..start + rows.count();
-            start = own.end;
-            let count = ("rows", own.len() as f64);
-            by_source.extend(
-                name.map(|name| (name.into(), [figures(&samples[own.clone()], own), vec![count]].concat())),
-            );
-        }
-        Self { figures: figures(&samples, 0..samples.len()), by_source, samples }
-    }
-}
-
-/// A line of samples.jsonl.
-#[derive(Default, Serialize)]
-pub struct Sample {
-    pub step: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub prompt: Option<String>,
-    pub completion: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reward: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub target: Option<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub labels: Vec<u32>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub step_rewards: Vec<f64>,
 }

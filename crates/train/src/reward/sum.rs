@@ -127,7 +127,7 @@ impl Sum {
             .collect()
     }
 
-    /// Call it outside [`Budget::fit`](crate::memory::Budget::fit): a user's reward may count or charge
+    /// Call it outside [`Budget::fit`](crate::budget::Budget::fit): a user's reward may count or charge
     /// for each call. `reference` is the starting model. Each process scores some whole groups.
     pub fn score(&mut self, job: &Job, reference: &Weights, batch: &[Exchange]) -> Result<Scores> {
         let places = Vec::from_iter(0..batch.len());

@@ -1,8 +1,8 @@
 //! All that a run needs to go on exactly: a saved model or adapter, with two more files beside it.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_format::note;
@@ -78,17 +78,7 @@ impl RunFolder {
         let (folder, path) = (self.path.join(FOLDER), self.checkpoint_path(snapshot.step));
         let save = || {
             let draft = self.draft()?;
-            snapshot.write(draft.path(), false)?;
-            write_tensors(&draft.path().join(TENSORS), tensors(snapshot, optimizer, arrays))?;
-            let state = serde_json::value::to_raw_value(state)?;
-            let envelope = Envelope {
-                format_version: FORMAT_VERSION,
-                checksums: checksums(draft.path(), &state)?,
-                state,
-            };
-            fs::write(draft.path().join(STATE), serde_json::to_vec(&envelope)?)?;
-            fs::read_dir(draft.path())?.try_for_each(|entry| sync(&entry?.path()))?;
-            sync(draft.path())?;
+            write(draft.path(), snapshot, tensors(snapshot, optimizer, arrays), state)?;
             // The same step may have been saved before its evaluation, or the earlier one may be damaged.
             if path.exists() {
                 self.discard(&path)?;
@@ -231,6 +221,23 @@ fn tensors<'a>(
         Unwritten::new(name, &[array.rows(), array.cols()], || Ok(array.to_vec()?.into()))
     }));
     tensors
+}
+
+/// Into an empty folder. Each file goes to the disk while the next is written, or while checksums are taken.
+fn write(folder: &Path, snapshot: &Snapshot, tensors: Vec<Unwritten>, state: &State) -> Result<()> {
+    snapshot.write(folder, false)?;
+    let of_model: Vec<_> = fs::read_dir(folder)?.collect::<Result<_, _>>()?;
+    thread::scope(|scope| {
+        let model = scope.spawn(|| of_model.iter().try_for_each(|file| sync(&file.path())));
+        write_tensors(&folder.join(TENSORS), tensors)?;
+        let rest = scope.spawn(|| sync(&folder.join(TENSORS)));
+        let state = serde_json::value::to_raw_value(state)?;
+        let envelope =
+            Envelope { format_version: FORMAT_VERSION, checksums: checksums(folder, &state)?, state };
+        fs::write(folder.join(STATE), serde_json::to_vec(&envelope)?)?;
+        [model, rest].into_iter().try_for_each(|syncing| syncing.join().expect("syncing does not panic"))
+    })?;
+    sync(&folder.join(STATE)).and_then(|()| sync(folder))
 }
 
 fn checksums(folder: &Path, state: &RawValue) -> Result<BTreeMap<String, String>> {

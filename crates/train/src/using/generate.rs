@@ -19,12 +19,12 @@ use super::stopwatch::Stopwatch;
 use crate::batch::mean;
 use crate::data::batches;
 use crate::job::Job;
+use crate::method::DEFAULT_NEW_TOKENS;
 use crate::progress::{number, shortened};
 use crate::reward::{Exchange, SumPlan, accuracies};
 use crate::settings::Settings;
 use crate::settings::value::count;
 
-const DEFAULT_NEW_TOKENS: usize = 512;
 /// Responses generated, scored and written at a time.
 const BATCH: usize = 128;
 const MOST_CANDIDATES: usize = 4096;

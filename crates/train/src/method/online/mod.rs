@@ -3,6 +3,7 @@
 
 mod evaluation;
 mod health;
+mod outline;
 mod piece;
 mod rollout;
 mod round;
@@ -10,7 +11,7 @@ mod settings;
 
 use std::collections::VecDeque;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_pcg::Pcg64;
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
 use self::health::Health;
+pub use self::outline::DEFAULT_NEW_TOKENS;
 pub use self::piece::Piece;
 pub use self::rollout::{Rollout, Token};
 use self::round::Round;
@@ -30,11 +32,8 @@ use super::{Evaluation, Kept, Learned, Method, Outline, Step, Turn};
 use crate::batch::learn_in_pieces;
 use crate::data::Stream;
 use crate::job::Job;
-use crate::memory::Needs;
 use crate::reward::{Exchange, Placed, Sum, SumPlan};
 use crate::settings::Settings;
-
-const DEFAULT_NEW_TOKENS: usize = 512;
 
 /// Where the methods differ.
 pub trait Learner {
@@ -177,50 +176,7 @@ impl<L: Learner> Method for Online<L> {
         L::check(&job.settings)?;
         let reward = SumPlan::new(job)?;
         let has_reference = L::needs_reference(&job.settings) || reward.reads_reference();
-        let Settings { run, optimizer, online, .. } = &mut job.settings;
-        optimizer.batch_size = optimizer.batch_size.min(online.rollouts);
-        let (shape, (place, longest)) = (job.model.shape(), &job.longest_row);
-        let room = job.model.room_after(*longest);
-        let new_tokens = *online.new_tokens.get_or_insert(room.clamp(1, DEFAULT_NEW_TOKENS));
-        ensure!(
-            new_tokens <= room,
-            "{place} has {longest} tokens, and with {new_tokens} new ones would not fit the model's context of {}; \
-             lower --new-tokens, or prepare the data with a smaller --max-length",
-            shape.context
-        );
-
-        let per_round = online.ppo_epochs * online.rollouts.div_ceil(optimizer.batch_size);
-        if let Some(rounds) = online.eval_every_rounds.take() {
-            run.eval_every = rounds.saturating_mul(per_round);
-        }
-        let by_epochs = run.epochs.map(|epochs| {
-            epochs.saturating_mul(job.data.rows()).div_ceil(online.rollouts / online.group_size)
-        });
-        let by_rounds =
-            by_epochs.into_iter().chain(online.rounds).map(|rounds| rounds.saturating_mul(per_round));
-        let steps = by_rounds.chain(run.steps).min().unwrap_or(per_round);
-        let (row_tokens, group) = (longest + new_tokens, online.group_size);
-        let (groups_in_batch, generated) =
-            (optimizer.batch_size.div_ceil(group), online.rollouts / group * (longest + group * new_tokens));
-        let states_bytes = 2 * online.rollouts * row_tokens * shape.width * size_of::<f32>();
-        let outline = Outline {
-            steps,
-            length_detail: format!(
-                " in {} rounds of {} responses",
-                steps.div_ceil(per_round),
-                online.rollouts
-            ),
-            reward: Some(reward.description()),
-            reads_reference: reward.reads_reference(),
-            needs: Needs {
-                row_tokens,
-                batch: job.data.largest_batch(groups_in_batch, group * new_tokens)?,
-                has_reference,
-                other_bytes: reward.bytes() + states_bytes,
-                passing_bytes: job.cache_bytes(generated),
-            },
-        };
-        Ok((outline, reward))
+        Ok((outline::outline(job, &reward, has_reference)?, reward))
     }
 
     fn start(job: &Job, reward: SumPlan, weights: &Weights) -> Result<Self> {

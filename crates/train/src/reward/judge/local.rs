@@ -150,9 +150,7 @@ impl Asking {
         for piece in pieces(inputs, piece_tokens, |(ids, _)| ids.len()) {
             let mut answers = Answers::default();
             piece.iter().for_each(|(ids, _)| answers.push(ids, &[yes, no]));
-            let mut tape = Tape::inference(weights);
-            let states = model.states(&mut tape, &answers.forest, None, &answers.rows)?;
-            let log_probs = model.vocabulary(1.0)?.log_probs(&mut tape, &states, &answers.targets)?;
+            let log_probs = answers.log_probs(model, &mut Tape::inference(weights), None)?;
             for both in log_probs.array().to_vec()?.chunks(yes.len() + no.len()) {
                 let [yes, no] =
                     [&both[..yes.len()], &both[yes.len()..]].map(|word| f64::from(word.iter().sum::<f32>()));
