@@ -52,13 +52,13 @@ test-real: build
 	cargo test $(CARGO_FLAGS) --test real -- --ignored --test-threads 2 --nocapture
 
 test-dist: dist
-	packaging/try dist
+	packaging/try dist $(BIN)/..
 
 licences:
 	cargo deny --locked check licenses
 
 aarch64:
-	if rustup target add aarch64-unknown-linux-gnu; then \
+	if timeout 60 rustup target add aarch64-unknown-linux-gnu; then \
 	  cargo check $(CARGO_FLAGS) --features cuda --target aarch64-unknown-linux-gnu; \
 	else echo "skipped: this toolchain has no aarch64 target"; fi
 

@@ -74,7 +74,11 @@ fn table(title: &str, args: &[&Arg]) -> String {
 fn own_tables(parent: &Command, above: &str, shared: &[&Arg]) -> String {
     let of_command = |command: &Command| {
         let name = format!("{above}{}", command.get_name());
-        let is_own = |arg: &&Arg| !shared.iter().any(|other| other.get_id() == arg.get_id());
+        let is_own = |arg: &&Arg| {
+            !shared.iter().any(|other| {
+                (other.get_id(), other.get_help_heading()) == (arg.get_id(), arg.get_help_heading())
+            })
+        };
         table(&name, &Vec::from_iter(command.get_arguments().filter(is_own)))
             + &own_tables(command, &format!("{name} "), shared)
     };

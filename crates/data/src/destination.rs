@@ -13,6 +13,8 @@ pub struct Destination {
     pub sibling: PathBuf,
     /// What the file there now holds.
     pub replaces: Option<String>,
+    /// The one being written, unless it may replace any other.
+    shard: Option<Shard>,
 }
 
 impl Destination {
@@ -21,17 +23,9 @@ impl Destination {
         let sibling = held_out_path(path);
         let replaces = check_one(path, Split::Train, inputs, force)?;
         check_one(&sibling, Split::HeldOut, inputs, force)?;
-        let there = PreparedFile::open_one(path).ok().and_then(|file| file.manifest()?.shard.clone());
-        if let Some((ours, there)) = shard.zip(there) {
-            ensure!(
-                force || there.count != ours.count || there.index == ours.index,
-                "{} is shard {}/{}; give each shard its own --out, or name a folder",
-                path.display(),
-                there.index,
-                there.count
-            );
-        }
-        Ok(Self { path: path.into(), sibling, replaces })
+        let shard = shard.filter(|_| !force);
+        check_is_no_other_shard(path, shard)?;
+        Ok(Self { path: path.into(), sibling, replaces, shard })
     }
 
     pub fn make_folder(&self) -> Result<&Path> {
@@ -43,6 +37,8 @@ impl Destination {
     /// The old sibling goes first and the new one comes last, so that wherever this is stopped, no
     /// file stands beside held-out rows that are not its own.
     pub fn publish(&self, training: Draft, held_out: Option<Draft>) -> Result<()> {
+        // The tasks of a job array all begin before any has written.
+        check_is_no_other_shard(&self.path, self.shard)?;
         if self.sibling.symlink_metadata().is_ok() {
             fs::remove_file(&self.sibling)
                 .with_context(|| format!("cannot remove {}", self.sibling.display()))?;
@@ -50,6 +46,20 @@ impl Destination {
         training.publish()?;
         held_out.map_or(Ok(()), Draft::publish)
     }
+}
+
+fn check_is_no_other_shard(path: &Path, shard: Option<Shard>) -> Result<()> {
+    let there = PreparedFile::open_one(path).ok().and_then(|file| file.manifest()?.shard.clone());
+    if let Some((ours, there)) = shard.zip(there) {
+        ensure!(
+            there.count != ours.count || there.index == ours.index,
+            "{} is shard {}/{}; give each shard its own --out, or name a folder",
+            path.display(),
+            there.index,
+            there.count
+        );
+    }
+    Ok(())
 }
 
 /// Fails unless `path`, which `flag` names, can be a file to write. Says whether there is one already.

@@ -127,7 +127,7 @@ pub fn prepare<R: Recipe>(options: &R::Options, common: &Common) -> Result<()> {
     destination.publish(training, sibling)?;
     report(&destination, &account, &parts);
     let (when, data) = match common.shard {
-        Some(shard) => (format!(", once all {} shards are there", shard.count), folder),
+        Some(shard) => (format!(", once all {} shards are alone in this folder", shard.count), folder),
         None => (String::new(), &*destination.path),
     };
     say(&format!("next{when}: rlhf-train --data {}{flags}", shell_word(&data.display().to_string())));

@@ -7,6 +7,7 @@ use clap_complete::Shell;
 #[derive(Parser)]
 #[command(name = "completions")]
 pub struct Completions {
+    /// The shell that will read it
     shell: Shell,
 }
 

@@ -59,7 +59,7 @@ fn checked(mut parts: Vec<Part>) -> Result<Vec<Part>> {
     let usual = parts.iter().rev().max_by_key(kin).context("there is always a file")?;
     if let Some(stray) = parts.iter().find(|part| part.path != usual.path && !belongs_with(usual, part)) {
         bail!(
-            "{} does not belong with {}: they are not shards of one command on one input; move one away",
+            "{} does not belong with {}: they are not shards of one command on one input; keep only those that are, or name them with a glob",
             stray.path.display(),
             usual.path.display()
         );

@@ -1,9 +1,8 @@
 //! Plans a run, says what it will be, and starts it.
 
 use std::ffi::OsString;
-use std::path::{Path, absolute};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use indicatif::HumanCount;
 use rlhf_format::{PreparedFile, Split, UsageError, note, say};
 
@@ -13,7 +12,7 @@ use crate::job::Job;
 use crate::method::{Method, Outline};
 use crate::run::checkpoint::Checkpoint;
 use crate::run::{CONFIG, RunFolder};
-use crate::settings::{Layer, Settings, binding, check_unchanged, resolve};
+use crate::settings::{OptimizerSettings, Settings, binding, check_unchanged};
 use crate::trainer::Trainer;
 use crate::{cluster, memory, schedule};
 
@@ -45,15 +44,20 @@ pub fn train<M: Method>(settings: Settings, file: PreparedFile, resumed: Option<
     trainer.and_then(Trainer::run).map_err(|error| memory::explain(error, least_bytes))
 }
 
-/// Likewise in a process that does not lead, whose settings the leader has completed.
-pub fn follow<M: Method>(
-    settings: Settings,
-    file: PreparedFile,
-    checkpoint: Option<Checkpoint>,
-) -> Result<()> {
+/// Likewise in a process that does not lead.
+pub fn follow<M: Method>(mut settings: Settings, file: PreparedFile, briefing: Briefing) -> Result<()> {
+    let OptimizerSettings { piece_tokens, generation_mb, recompute, warmup, .. } = &mut settings.optimizer;
+    (*piece_tokens, *generation_mb, *recompute, *warmup) = briefing.chosen;
     let (kind, task) = (settings.method().kind(), M::task(&settings));
     let mut job = Job::open(settings, file, kind, task)?;
     let (outline, plan) = M::plan(&mut job)?;
+    let (own, leaders) = (binding(job.settings.to_table()?), &briefing.settings);
+    if let Some(name) = own.keys().chain(leaders.keys()).find(|&name| own.get(name) != leaders.get(name)) {
+        bail!(
+            "its --{name} is not that of process 0; every process needs the same settings and kind of device"
+        );
+    }
+    let checkpoint = briefing.checkpoint.map(|path| Checkpoint::open_checked(path.into())).transpose()?;
     Trainer::<M>::start(job, plan, outline.steps, None, checkpoint)?.run()
 }
 
@@ -61,27 +65,26 @@ pub fn follow<M: Method>(
 /// downloaded once.
 #[derive(Serialize, Deserialize)]
 pub struct Briefing {
-    config: String,
-    data: OsString,
+    /// The settings that [`train`] may have chosen, some by the leader's free memory.
+    chosen: (Option<usize>, Option<usize>, Option<bool>, Option<usize>),
+    settings: toml::Table,
     checkpoint: Option<OsString>,
 }
 
 impl Briefing {
     pub fn send(job: &Job, checkpoint: Option<&Checkpoint>) -> Result<()> {
-        let (config, data) = (job.settings.to_toml()?, absolute(job.data.file.path())?.into());
-        let checkpoint = checkpoint.map(|checkpoint| absolute(&checkpoint.path)).transpose()?.map(Into::into);
-        cluster::gather(Some(Self { config, data, checkpoint })).map(drop)
+        let OptimizerSettings { piece_tokens, generation_mb, recompute, warmup, .. } = job.settings.optimizer;
+        let briefing = Self {
+            chosen: (piece_tokens, generation_mb, recompute, warmup),
+            settings: binding(job.settings.to_table()?),
+            checkpoint: checkpoint.map(|checkpoint| checkpoint.path.clone().into()),
+        };
+        cluster::gather(Some(briefing)).map(drop)
     }
 
     /// `None` after a dry run.
-    pub fn receive(flags: Layer) -> Result<Option<(Settings, PreparedFile, Option<Checkpoint>)>> {
-        let Some(Self { config, data, checkpoint }) = cluster::gather(None)?.swap_remove(0) else {
-            return Ok(None);
-        };
-        let (mut settings, file) = resolve(Layer::default(), Layer::parse(&config)?, Some(Path::new(&data)))?;
-        settings.run.threads = flags.config()?.under(flags).settings()?.run.threads;
-        let checkpoint = checkpoint.map(|path| Checkpoint::open_checked(path.into())).transpose();
-        Ok(Some((settings, file, checkpoint.context("every machine must see the run's folder")?)))
+    pub fn receive() -> Result<Option<Self>> {
+        Ok(cluster::gather(None)?.swap_remove(0))
     }
 }
 

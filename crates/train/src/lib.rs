@@ -30,7 +30,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{ArgMatches, FromArgMatches};
-use rlhf_format::Completions;
+use rlhf_format::{Completions, PreparedFile};
 
 use crate::doctor::Doctor;
 use crate::launch::{Briefing, follow, train};
@@ -83,16 +83,21 @@ fn run_command(name: &str, arguments: &ArgMatches) -> Result<()> {
             with_method!(settings, eval.run(with_threads(settings)?, file))
         }
         _ if !cluster::is_leader() => {
-            let Some((settings, file, checkpoint)) = Briefing::receive(flags)? else { return Ok(()) };
-            with_method!(settings, follow(with_threads(settings)?, file, checkpoint))
+            let Some(briefing) = Briefing::receive()? else { return Ok(()) };
+            let (settings, file) = resolve_training(flags)?;
+            with_method!(settings, follow(with_threads(settings)?, file, briefing))
         }
         _ => {
             let resumed = flags.settings()?.run.resume.map(|run| RunFolder::reopen(&run)).transpose()?;
-            let (settings, file) = match &resumed {
-                Some(folder) => resolve_resumed(folder.path(), flags)?,
-                None => resolve(flags.clone(), flags.config()?, None)?,
-            };
+            let (settings, file) = resolve_training(flags)?;
             with_method!(settings, train(with_threads(settings)?, file, resumed))
         }
+    }
+}
+
+fn resolve_training(flags: Layer) -> Result<(Settings, PreparedFile)> {
+    match flags.settings()?.run.resume {
+        Some(run) => resolve_resumed(&run, flags),
+        None => resolve(flags.clone(), flags.config()?, None),
     }
 }

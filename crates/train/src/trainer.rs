@@ -1,6 +1,6 @@
 //! The one training loop, which every process runs.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rlhf_format::say;
 use rlhf_ops::cluster::end_reading;
 use rlhf_ops::cuda::OutOfMemory;
@@ -57,12 +57,13 @@ impl<M: Method> Trainer<M> {
         if cluster::is_leader() {
             Briefing::send(&job, checkpoint.as_ref())?;
         }
-        let origins = cluster::gather(origin.clone())?;
+        let run = &job.settings.run;
+        let origins = cluster::gather((origin.clone(), steps, run.eval_every, run.save_every))?;
         if let Some(rank) =
             origins.iter().position(|other| *other != origins[0]).filter(|_| cluster::is_leader())
         {
             bail!(
-                "process {rank} found other data or another model under the same names; every machine needs the same files"
+                "process {rank} has other data, another model or another length; every process needs the same files and flags"
             );
         }
 
@@ -157,7 +158,10 @@ impl<M: Method> Trainer<M> {
         };
         let Self { job, weights, position: Position { step, .. }, .. } = self;
         let written =
-            write(recorder, &Snapshot { job, weights, extra_config: M::extra_config(job), step: *step })?;
+            write(recorder, &Snapshot { job, weights, extra_config: M::extra_config(job), step: *step });
+        // The others cannot be told of this failure, so it must not pass for one after which all save together.
+        let written =
+            written.map_err(|error| if error.is::<OutOfMemory>() { anyhow!("{error:#}") } else { error })?;
         end_reading();
         Ok(written)
     }

@@ -4,7 +4,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use candle_core::Device;
-use rlhf_tests::{MockHub, Run, Scratch, fixture, in_project, program};
+use rlhf_tests::{MockHub, MockServer, Run, Scratch, fixture, in_project, program};
 
 use crate::resume::{has_done, stateful};
 use crate::{METHODS, figures, on, wait_until, with_held_out};
@@ -91,10 +91,16 @@ fn so_do_they_in_every_family_and_with_layers_recomputed() {
         ("qwen3", "grpo"),
         ("llama-biased", "reward"),
         ("gpt2-untied", "ppo"),
-        ("roberta", "prm"),
+        ("mistral", "prm"),
     ];
     for (index, (model, method)) in cases.into_iter().enumerate() {
         let scratch = with_held_out().with_model(model);
+        // Some of the tiny models have no tokenizer of their own.
+        if !scratch.path(model).join("tokenizer.json").exists() {
+            scratch.write(&format!("{model}/tokenizer.json"), scratch.read("gpt2/tokenizer.json"));
+            scratch
+                .write(&format!("{model}/tokenizer_config.json"), scratch.read("gpt2/tokenizer_config.json"));
+        }
         let command = match method {
             "dpo" | "reward" => "preference",
             "ppo" | "grpo" => "prompts",
@@ -259,4 +265,28 @@ fn shards_are_read_in_shares_and_give_the_same_batches() {
     scratch.train(&line("alone")).ok();
     under_mpi(&scratch, 3, &line("run")).ok();
     assert_alike(&scratch, "run", "alone", 1e-4);
+}
+
+#[test]
+fn every_process_reaches_a_rewards_whole_url_and_numbers_its_groups_from_zero() {
+    let scratch = with_held_out();
+    let server = MockServer::start(|_, _| (200, "[1, 2]".into()));
+    let flags =
+        "--data ppo.parquet --model gpt2 --rollouts 4 --group-size 2 --new-tokens 5 --steps 1 --eval-every 0";
+    under_mpi(
+        &scratch,
+        2,
+        &format!("{flags} --reward http --reward-url http://{}/score?key=k", server.address()),
+    )
+    .ok();
+    let calls =
+        Vec::from_iter(server.received().into_iter().map(|call| (call.path, call.body[1]["group"].as_u64())));
+    assert_eq!(calls, vec![("/score?key=k".to_owned(), Some(0)); 2]);
+}
+
+#[test]
+fn processes_with_different_settings_are_refused() {
+    let scratch = with_held_out();
+    let second = format!(": -n 1 {} {} --lr 0.5", program("rlhf-train").display(), on("dpo"));
+    under_mpi(&scratch, 1, &format!("{} {second}", on("dpo"))).fails(1, &["in process 1", "its --lr"]);
 }

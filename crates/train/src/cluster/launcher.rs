@@ -17,7 +17,7 @@ const SIZES: [&str; 5] =
 /// Joins the other processes, if a launcher started any. `command` is empty for training.
 pub fn join(command: &str) -> Result<()> {
     let stated = SIZES.into_iter().find_map(|name| Some((name, env::var(name).ok()?.parse::<usize>().ok()?)));
-    let Some((variable, size @ 2..)) = stated else { return Ok(()) };
+    let Some((variable, size @ 2..)) = stated.filter(|_| command != "completions") else { return Ok(()) };
     let refusal = |cause: &str| {
         UsageError(format!(
             "this is one of {size} processes, which would each do all the work: {cause}. To mean that, unset {variable}"

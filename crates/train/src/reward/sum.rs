@@ -132,9 +132,11 @@ impl Sum {
     pub fn score(&mut self, job: &Job, reference: &Weights, batch: &[Exchange]) -> Result<Scores> {
         let places = Vec::from_iter(0..batch.len());
         let groups = Vec::from_iter(places.chunk_by(|&a, &b| batch[a].group == batch[b].group));
-        let places =
-            cluster::own(&groups, |group| group.iter().map(|&place| batch[place].text.len()).sum()).concat();
-        let own = Vec::from_iter(places.iter().map(|&place| batch[place].clone()));
+        let groups = cluster::own(&groups, |group| group.iter().map(|&place| batch[place].text.len()).sum());
+        let numbered = (0..).zip(&groups).flat_map(|(group, places)| {
+            places.iter().map(move |&place| Exchange { group, ..batch[place].clone() })
+        });
+        let (own, places) = (Vec::from_iter(numbered), groups.concat());
         let mut total = Scores::plain(vec![0.0; own.len()]);
         for (term, reward) in self.0.iter_mut().filter(|_| !own.is_empty()) {
             let added = reward.score(job, reference, &own).and_then(|part| term.add(part, &mut total));

@@ -113,7 +113,8 @@ impl RunFolder {
 }
 
 pub fn resume_command(folder: &Path) -> String {
-    format!("rlhf-train --resume {}", shell_word(&folder.display().to_string()))
+    let launcher = if crate::cluster::place().size > 1 { " # under your launcher" } else { "" };
+    format!("rlhf-train --resume {}{launcher}", shell_word(&folder.display().to_string()))
 }
 
 /// Writes a file that is whole, the old or the new, at every moment.
