@@ -140,7 +140,7 @@ fn screen<R: Recipe>(
     sources: &[Source],
     has_eval_input: bool,
 ) -> Option<Screen> {
-    let rule = Some(plan.held_out).filter(|_| !has_eval_input && common.eval_rows != Some(0));
+    let rule = (!has_eval_input && common.eval_rows != Some(0)).then_some(plan.held_out);
     let is_drawn = sources.iter().any(|source| source.weight.fract() != 0.0);
     let screen = Screen::new(
         common.shard?,

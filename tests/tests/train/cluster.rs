@@ -90,17 +90,11 @@ fn so_do_they_in_every_family_and_with_layers_recomputed() {
         ("bart", "sft"),
         ("qwen3", "grpo"),
         ("llama-biased", "reward"),
-        ("gpt2-untied", "ppo"),
-        ("mistral", "prm"),
+        ("mistral", "ppo"),
+        ("qwen2", "prm"),
     ];
     for (index, (model, method)) in cases.into_iter().enumerate() {
         let scratch = with_held_out().with_model(model);
-        // Some of the tiny models have no tokenizer of their own.
-        if !scratch.path(model).join("tokenizer.json").exists() {
-            scratch.write(&format!("{model}/tokenizer.json"), scratch.read("gpt2/tokenizer.json"));
-            scratch
-                .write(&format!("{model}/tokenizer_config.json"), scratch.read("gpt2/tokenizer_config.json"));
-        }
         let command = match method {
             "dpo" | "reward" => "preference",
             "ppo" | "grpo" => "prompts",

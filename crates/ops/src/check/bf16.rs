@@ -15,7 +15,7 @@ pub fn products(trial: &mut Trial) -> Result<()> {
     let [rows, depth, cols] = sizes[trial.seed as usize % 3].clone().map(|range| trial.size(range));
     let (flips_left, flips_right) =
         trial.variant(&[(false, false), (false, true), (true, false), (true, true)]);
-    let mode = if trial.seed / 4 % 2 == 0 { Mode::Replace } else { Mode::Add };
+    let mode = if trial.seed % 8 < 4 { Mode::Replace } else { Mode::Add };
     let (left, right, mut out) = (noise(1, rows * depth), noise(2, depth * cols), noise(3, rows * cols));
     let operand = |floats, rows: usize, cols: usize, is_flipped| {
         let stored = if is_flipped { (cols, rows) } else { (rows, cols) };

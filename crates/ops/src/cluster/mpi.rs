@@ -42,7 +42,10 @@ pub fn join() -> Result<Place> {
     let ((exchanges, to_do), (finished, done)) = (channel(), channel());
     thread::spawn(move || {
         let mut scratch = Vec::new();
-        to_do.into_iter().try_for_each(|exchange| finished.send(run(exchange, &mut scratch)))
+        to_do.into_iter().try_for_each(|exchange| {
+            run(exchange, &mut scratch);
+            finished.send(())
+        })
     });
     SESSION.set(Some(Session { universe, exchanges, done, pending: 0 }));
     let (all, local) = (world(), world().split_shared(0));

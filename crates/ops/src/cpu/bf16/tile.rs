@@ -41,10 +41,9 @@ impl Tile<'_> {
         }
         let mut sums = [[zero; VECTORS]; ROWS];
         for (index, right) in self.right.iter().enumerate() {
-            for row in 0..ROWS {
-                for vector in 0..VECTORS {
-                    sums[row][vector] =
-                        dot(sums[row][vector], left[row][index], &right.as_chunks().0[vector]);
+            for (sums, left) in sums.iter_mut().zip(left) {
+                for (sums, right) in sums.iter_mut().zip(right.as_chunks().0) {
+                    *sums = dot(*sums, left[index], right);
                 }
             }
         }
@@ -94,25 +93,18 @@ impl Tile<'_> {
 
     /// As Intel's manual defines the instruction, except that subnormal numbers are not flushed to zero.
     pub unsafe fn emulated(self) {
-        #[inline(always)]
-        fn dot(mut sums: [f32; LANES], left: f32, right: &[f32; LANES]) -> [f32; LANES] {
+        let dot = |mut sums: [f32; LANES], left: f32, right: &[f32; LANES]| {
             let halves = |pair: f32| {
                 (f32::from_bits(pair.to_bits() << 16), f32::from_bits(pair.to_bits() & 0xffff_0000))
             };
-            for lane in 0..LANES {
-                let (left, right) = (halves(left), halves(right[lane]));
-                sums[lane] = left.0.mul_add(right.0, left.1.mul_add(right.1, sums[lane]));
+            // A product of two bf16 numbers is exact in f32.
+            for (sum, &right) in sums.iter_mut().zip(right) {
+                let (left, right) = (halves(left), halves(right));
+                *sum = *sum + left.1 * right.1 + left.0 * right.0;
             }
             sums
-        }
+        };
         // SAFETY: the caller vouches for it.
-        vectorized!(unsafe {
-            self.run(
-                [0.0; LANES],
-                #[inline(always)]
-                |sums, left, right| dot(sums, left, right),
-                |sums| sums,
-            )
-        });
+        vectorized!(unsafe { self.run([0.0; LANES], dot, |sums| sums) });
     }
 }
