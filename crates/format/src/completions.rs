@@ -14,7 +14,10 @@ pub struct Completions {
 impl Completions {
     pub fn print(&self, mut program: Command) {
         let (name, mut script) = (program.get_name().to_owned(), Vec::new());
-        clap_complete::generate(self.shell, &mut program, name, &mut script);
-        crate::print(&String::from_utf8_lossy(&script));
+        clap_complete::generate(self.shell, &mut program, &name, &mut script);
+        // For bash the library spells a name with a hyphen in two ways, and then completes no command's flags.
+        let [wrong, right] = ["__subcmd__", "__"].map(|hyphen| name.replace('-', hyphen));
+        let script = String::from_utf8_lossy(&script);
+        crate::print(&if self.shell == Shell::Bash { script.replace(&wrong, &right) } else { script.into() });
     }
 }

@@ -170,3 +170,22 @@ fn another_optimizers_flag_is_a_wrong_call() {
         scratch.train(&format!("{} {flags}", on("prm"))).fails(2, &[words]);
     }
 }
+
+#[test]
+fn bash_completes_the_flags_of_both_programs_and_of_their_commands() {
+    let scratch = scratch();
+    for (line, completed) in [
+        ("rlhf-train --lora-ra", "--lora-rank"),
+        ("rlhf-train generate --best", "--best-of"),
+        ("rlhf-data prepare imdb --wo", "--words"),
+    ] {
+        let name = line.split(' ').next().unwrap();
+        scratch.write("script", scratch.run(rlhf_tests::program(name), "completions bash").ok().stdout);
+        let ask = format!(
+            "source ./script; COMP_WORDS=({line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); \
+             _{} {name} \"${{COMP_WORDS[-1]}}\" \"${{COMP_WORDS[-2]}}\"; echo \"${{COMPREPLY[*]}}\"",
+            name.replace('-', "__")
+        );
+        assert_eq!(scratch.run("bash", "-c").arg(ask).ok().stdout.trim(), completed);
+    }
+}

@@ -76,6 +76,8 @@ impl RunFolder {
         state: &State,
     ) -> Result<PathBuf> {
         let (folder, path) = (self.path.join(FOLDER), self.checkpoint_path(snapshot.step));
+        // Their space may be needed.
+        self.finish_removing();
         let save = || {
             let draft = self.draft()?;
             write(draft.path(), snapshot, tensors(snapshot, optimizer, arrays), state)?;
@@ -157,7 +159,10 @@ impl RunFolder {
 
     /// Takes its name away in one step, so that no half-removed checkpoint is ever seen.
     fn discard(&self, path: &Path) -> Result<()> {
-        Ok(fs::rename(path, self.draft()?.path().join("old"))?)
+        let draft = self.draft()?;
+        fs::rename(path, draft.path().join("old"))?;
+        self.removals.borrow_mut().push(thread::spawn(|| drop(draft)));
+        Ok(())
     }
 }
 

@@ -8,9 +8,11 @@ pub mod origin;
 mod recorder;
 mod tensorboard;
 
+use std::cell::RefCell;
 use std::fs::{self, File, TryLockError};
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_format::{Draft, cannot_write, shell_word, sync};
@@ -30,6 +32,14 @@ pub struct RunFolder {
     path: PathBuf,
     /// The system releases it however the process ends.
     _lock: File,
+    /// Old checkpoints are removed while training goes on.
+    removals: RefCell<Vec<JoinHandle<()>>>,
+}
+
+impl Drop for RunFolder {
+    fn drop(&mut self) {
+        self.finish_removing();
+    }
 }
 
 impl RunFolder {
@@ -92,7 +102,7 @@ impl RunFolder {
         {
             let _ = fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()));
         }
-        Ok(Self { path: path.into(), _lock: lock })
+        Ok(Self { path: path.into(), _lock: lock, removals: RefCell::default() })
     }
 
     pub fn path(&self) -> &Path {
@@ -101,6 +111,10 @@ impl RunFolder {
 
     pub fn write_config(&self, settings: &Settings) -> Result<()> {
         replace(&self.path.join(CONFIG), settings.to_toml()?.as_bytes())
+    }
+
+    fn finish_removing(&self) {
+        self.removals.take().into_iter().for_each(|removal| drop(removal.join()));
     }
 
     /// An empty folder in which to write something that then takes its name in one step.
