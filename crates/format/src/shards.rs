@@ -41,7 +41,22 @@ pub(crate) fn parts(path: &Path) -> Result<Vec<Part>> {
     let mut parts: Vec<_> = paths.iter().map(|path| Part::open(path)).collect::<Result<_>>()?;
     parts.retain(|part| !part.is_marked_held_out());
     ensure!(!parts.is_empty(), "{name} has no Parquet file of training rows");
+    if let Some(doubtful) = parts.iter().find(|part| seems_held_out(part)) {
+        ensure!(
+            parts.iter().all(seems_held_out),
+            "{} seems to be held out, and would be trained on; name only the others with a glob, or end its name with .eval.parquet",
+            doubtful.path.display()
+        );
+    }
     checked(parts)
+}
+
+/// Of another program's file, only the name can tell.
+fn seems_held_out(part: &Part) -> bool {
+    let name = part.path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_split =
+        |word| ["test", "validation", "valid", "val", "dev", "eval", "held", "heldout"].contains(&word);
+    part.manifest.is_none() && name.split(|c: char| !c.is_alphabetic()).any(is_split)
 }
 
 fn shard(part: &Part) -> Option<&Shard> {

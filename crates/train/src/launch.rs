@@ -5,7 +5,6 @@ use std::ffi::OsString;
 use anyhow::{Result, bail, ensure};
 use indicatif::HumanCount;
 use rlhf_format::{PreparedFile, Split, UsageError, note, say};
-
 use serde::{Deserialize, Serialize};
 
 use crate::job::Job;

@@ -66,3 +66,17 @@ fn each_source_of_a_mix_is_evaluated_as_it_is_by_itself() {
         assert!((figures(&scratch, &alone, "eval", "loss")[1] - losses[2]).abs() < 1e-5);
     }
 }
+
+#[test]
+fn a_folder_of_another_programs_files_is_one_whole_unless_a_name_says_that_one_is_held_out() {
+    let scratch = crate::scratch();
+    let rows = scratch.table("dpo.parquet").rows();
+    for name in ["train-0", "train-1", "train-1.eval"] {
+        scratch.write(&format!("parts/{name}.parquet"), scratch.read("dpo.parquet"));
+    }
+    let train = |data: &str| scratch.train(&format!("--data {data} --model gpt2 --dry-run"));
+    assert!(train("parts").ok().stdout.contains(&format!("on {} rows", 2 * rows)));
+    scratch.write("parts/Test-00000.parquet", scratch.read("dpo.parquet"));
+    train("parts").fails(1, &["Test-00000.parquet seems to be held out"]);
+    train("parts/train-*").ok();
+}
