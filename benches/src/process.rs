@@ -67,6 +67,14 @@ impl Bench {
         Ok(Some((cost, serde_json::from_str(printed.lines().last().unwrap_or_default())?)))
     }
 
+    /// With the seconds that the peer gave for its work, in place of its whole process's.
+    pub fn peers_work(&self, peer: &Peer, line: &str) -> Result<Option<Cost>> {
+        let Some((whole, printed)) = self.peer(peer, line)? else { return Ok(None) };
+        let seconds =
+            printed["work_s"].as_f64().or(printed["step_s"].as_f64()).or(printed["round_s"][1].as_f64());
+        Ok(Some(Cost { seconds: seconds.context("the peer gave no time")?, ..whole }))
+    }
+
     pub fn measure(&self, mut command: Command, line: &str) -> Result<Cost> {
         command.args(line.split_whitespace()).current_dir(self.scratch.path());
         command.stdout(File::create(self.path("stdout"))?).stderr(File::create(self.path("stderr"))?);

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::limits::disk_seconds;
 use crate::prepare::SQL;
@@ -30,12 +30,9 @@ pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
     let (seconds, least) = (saving.seconds - plain.seconds, disk_seconds(&bench.path("probe"), bytes)?);
     let limit = format!("the disk's {:.2} GB/s", bytes as f64 / least / 1e9);
     let mut row = Row::bound("checkpoint", Cost { seconds, ..saving }, (least / seconds, limit));
-    if let Some((theirs, printed)) = bench.peer(&SAVING, &format!("save --model {MODEL}"))? {
-        row.against(
-            &SAVING,
-            Cost { seconds: printed["work_s"].as_f64().context("the peer gave no time")?, ..theirs },
-        );
-    }
+    bench
+        .peers_work(&SAVING, &format!("save --model {MODEL}"))?
+        .inspect(|&theirs| row.against(&SAVING, theirs));
     Ok(vec![row])
 }
 

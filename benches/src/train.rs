@@ -155,12 +155,8 @@ impl Case {
         let mut row =
             Row::bound(self.name, Cost { seconds, ..whole }, Limit::MatrixRate.share(flops, seconds, rate));
         for peer in self.peers {
-            if let Some((cost, printed)) =
-                bench.peer(peer, &format!("{} {flags} {their_dtype}", self.method))?
-            {
-                let seconds = printed["step_s"].as_f64().or(printed["round_s"][1].as_f64());
-                row.against(peer, Cost { seconds: seconds.context("the peer gave no time")?, ..cost });
-            }
+            let line = format!("{} {flags} {their_dtype}", self.method);
+            bench.peers_work(peer, &line)?.inspect(|&theirs| row.against(peer, theirs));
         }
         Ok(vec![row])
     }

@@ -96,12 +96,7 @@ impl Case {
             .context("it gave no time")?;
         let share = limit.share(gigaflop * 1e9, seconds, before.midpoint(limit.rate()?));
         let mut row = Row::bound(self.name, Cost { seconds, ..whole }, share);
-        if let Some((theirs, printed)) = bench.peer(&PEER, &line)? {
-            row.against(
-                &PEER,
-                Cost { seconds: printed["work_s"].as_f64().context("the peer gave no time")?, ..theirs },
-            );
-        }
+        bench.peers_work(&PEER, &line)?.inspect(|&theirs| row.against(&PEER, theirs));
         Ok(row)
     }
 }

@@ -4,7 +4,6 @@
 //! that one run would, so it also converts those of the others' rows that could decide it.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::hash::Hash;
 use std::str::FromStr;
 use std::sync::Mutex;
@@ -34,12 +33,6 @@ impl FromStr for Shard {
             Some((index, count)) if index < count && count <= MOST_SHARDS => Ok(Self { index, count }),
             _ => Err(format!("write it as I/N, with I from 0 to N-1 and N up to {MOST_SHARDS}")),
         }
-    }
-}
-
-impl fmt::Display for Shard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.index, self.count)
     }
 }
 

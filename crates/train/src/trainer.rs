@@ -255,7 +255,7 @@ impl<M: Method> Trainer<M> {
         self.recorder.iter().for_each(|recorder| recorder.progress.evaluating());
         let evaluation = self.method.evaluate(&self.job, &self.weights)?;
         // Machines may round differently, and all must agree on whether to save.
-        let merit = cluster::from_leader(Some(evaluation.merit()))?;
+        let merit = cluster::gather(evaluation.merit())?[0];
         self.recorder.as_ref().map_or(Ok(()), |recorder| recorder.evaluation(step, evaluation))?;
         if step > 0 && merit.is_finite() && self.position.best.is_none_or(|(_, best)| merit > best) {
             self.position.best = Some((step, merit));

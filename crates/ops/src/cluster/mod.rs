@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 
+pub use self::mpi::leave;
 pub(crate) use self::mpi::{await_exchanges, start_exchange};
 pub use self::sharded::end_reading;
 pub(crate) use self::sharded::{Sharded, serve};
@@ -37,10 +38,6 @@ pub fn join() -> Result<Place> {
 
 pub fn place() -> Place {
     PLACE.get().copied().unwrap_or(Place { rank: 0, size: 1, local_rank: 0, local_size: 1 })
-}
-
-pub fn leave() {
-    PLACE.get().into_iter().for_each(|_| mpi::leave());
 }
 
 /// Ends every process, if there are others, wherever they are waiting.

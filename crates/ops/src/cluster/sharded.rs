@@ -21,7 +21,7 @@ const NO_MORE: Request = [u64::MAX; 3];
 pub struct Sharded {
     /// What a request calls it.
     name: u64,
-    pub shards: Shards,
+    shards: Shards,
     pub packed: Storage,
 }
 

@@ -59,7 +59,7 @@ struct State {
 }
 
 /// An allocation failed.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct OutOfMemory {
     /// What was held, and what was asked for on top of it.
     pub wanted_bytes: usize,

@@ -62,13 +62,8 @@ pub fn report_failure(error: &Error) -> Result<()> {
     exchange(Err::<&(), _>(format!("in process {}: {error:#}", place().rank))).map(drop)
 }
 
-/// What the leader has. The others wait for it here.
-pub fn from_leader<T: Message>(own: Option<T>) -> Result<T> {
-    Ok(gather(own)?.swap_remove(0).expect("the leader has one"))
-}
-
 /// The places of this process's items, ascending. The dearest go first, each to whoever has least so far.
-pub fn own_places(costs: impl IntoIterator<Item = usize>) -> Vec<usize> {
+fn own_places(costs: impl IntoIterator<Item = usize>) -> Vec<usize> {
     let mut items: Vec<_> = costs.into_iter().enumerate().collect();
     items.sort_by_key(|&(_, cost)| Reverse(cost));
     let mut loads: BinaryHeap<_> = (0..place().size).map(|rank| Reverse((0, rank))).collect();
