@@ -80,7 +80,7 @@ impl Model {
         let tensors = saved().map(|Entry { name, shape, param }| {
             Unwritten::new(&format!("{PREFIX}{name}"), shape, || weights.read(*param))
         });
-        write_tensors(&folder.join(TENSORS), tensors.collect())
+        write_tensors(&folder.join(TENSORS), tensors.collect()).map(drop)
     }
 }
 

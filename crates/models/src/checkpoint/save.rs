@@ -26,7 +26,7 @@ impl Model {
         let entries = self.layout().entries().iter().filter(|entry| self.saves(entry));
         let tensors =
             entries.map(|entry| Unwritten::new(&entry.name, &entry.shape, || self.merged(weights, entry)));
-        write_tensors(&folder.join(WEIGHTS_FILE), tensors.collect())
+        write_tensors(&folder.join(WEIGHTS_FILE), tensors.collect()).map(drop)
     }
 
     /// A weight with all its digits, and its adapter added.

@@ -1,13 +1,20 @@
-//! Writes a safetensors file of f32 tensors.
+//! Writes a safetensors file of f32 tensors, keeping the disk busy from the start.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
 
-use anyhow::Result;
-use safetensors::{Dtype, View};
+use anyhow::{Result, ensure};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use xxhash_rust::xxh3::Xxh3Default;
+
+/// The bytes after which the disk is asked to catch up.
+const STRETCH: usize = 16 << 20;
 
 /// A tensor that is fetched only when it is written, so that the host never holds a GPU's whole model.
 pub struct Unwritten<'a> {
@@ -22,48 +29,49 @@ impl<'a> Unwritten<'a> {
     }
 }
 
-/// With the place where a failure goes, since `View` has no way to report one.
-struct Fetched<'a, 'b>(&'a Unwritten<'b>, &'a OnceCell<anyhow::Error>);
-
-impl View for Fetched<'_, '_> {
-    fn dtype(&self) -> Dtype {
-        Dtype::F32
-    }
-
-    fn shape(&self) -> &[usize] {
-        &self.0.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        match (self.0.fetch)() {
-            Ok(Cow::Borrowed(floats)) => bytemuck::cast_slice(floats).into(),
-            Ok(Cow::Owned(floats)) => bytemuck::cast_slice(&floats).to_vec().into(),
-            Err(error) => {
-                self.1.get_or_init(|| error);
-                Cow::default()
-            }
-        }
-    }
-
-    fn data_len(&self) -> usize {
-        self.shape().iter().product::<usize>() * size_of::<f32>()
-    }
+/// With its length before it. Spaces pad it, so that the numbers are aligned.
+fn header(tensors: &[Unwritten]) -> Result<Vec<u8>> {
+    let mut end = 0;
+    let place = |tensor: &Unwritten| {
+        let start = end;
+        end += tensor.shape.iter().product::<usize>() * size_of::<f32>();
+        let info = TensorInfo { dtype: Dtype::F32, shape: tensor.shape.clone(), data_offsets: (start, end) };
+        (tensor.name.clone(), info)
+    };
+    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let mut json = serde_json::to_vec(&Metadata::new(Some(format), tensors.iter().map(place).collect())?)?;
+    json.resize(json.len().next_multiple_of(8), b' ');
+    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }
 
-pub fn write_tensors(path: &Path, tensors: Vec<Unwritten>) -> Result<()> {
-    // The library writes through a temporary file, which only its owner may read.
-    let permissions = File::create(path)?.metadata()?.permissions();
-    let failure = OnceCell::new();
-    let views = tensors.iter().map(|tensor| (&tensor.name, Fetched(tensor, &failure)));
-    safetensors::serialize_to_file(
-        views,
-        Some(HashMap::from([("format".to_owned(), "pt".to_owned())])),
-        path,
-    )
-    .map_err(|error| match error {
-        safetensors::SafeTensorError::IoError(cause) => cause.into(),
-        other => anyhow::Error::from(other),
+/// Gives the file's XXH3 once it is on the disk.
+pub fn write_tensors(path: &Path, mut tensors: Vec<Unwritten>) -> Result<u128> {
+    tensors.sort_by(|a, b| a.name.cmp(&b.name));
+    let (file, mut hash, mut written) = (File::create(path)?, Xxh3Default::new(), 0);
+    thread::scope(|scope| {
+        // Left alone, the system would hold gigabytes in memory before it began to write.
+        let (ask, asked) = mpsc::sync_channel(1);
+        let syncing = scope.spawn(|| asked.into_iter().try_for_each(|()| file.sync_data()));
+        let mut write = |bytes: &[u8]| {
+            bytes.chunks(STRETCH / 32).try_for_each(|chunk| {
+                hash.update(chunk);
+                (&file).write_all(chunk)?;
+                written += chunk.len();
+                if written >= STRETCH && ask.try_send(()).is_ok() {
+                    written = 0;
+                }
+                std::io::Result::Ok(())
+            })
+        };
+        write(&header(&tensors)?)?;
+        for Unwritten { name, shape, fetch } in &tensors {
+            let floats = fetch()?;
+            ensure!(floats.len() == shape.iter().product::<usize>(), "{name} is not of the shape {shape:?}");
+            write(bytemuck::cast_slice(&floats))?;
+        }
+        drop(ask);
+        Ok(syncing.join().expect("syncing does not panic")?)
     })?;
-    failure.into_inner().map_or(Ok(()), Err)?;
-    Ok(fs::set_permissions(path, permissions)?)
+    file.sync_all()?;
+    Ok(hash.digest128())
 }

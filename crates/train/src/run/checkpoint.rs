@@ -1,8 +1,9 @@
 //! All that a run needs to go on exactly: a saved model or adapter, with two more files beside it.
 
 use std::collections::BTreeMap;
+use std::fs::{self, DirEntry};
 use std::path::{Path, PathBuf};
-use std::{fs, thread};
+use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_format::note;
@@ -15,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 pub use super::model::Snapshot;
 use super::origin::Origin;
-use super::{Lengths, RunFolder, cannot_write, digest, sync};
+use super::{Lengths, RunFolder, cannot_write, digest, hex, sync};
 use crate::job::Job;
 
 /// The version that this build writes, and the newest that it reads.
@@ -169,9 +170,8 @@ impl RunFolder {
 impl Checkpoint {
     /// One that another process has found whole.
     pub fn open_checked(path: PathBuf) -> Result<Self> {
-        let text = fs::read_to_string(path.join(STATE))
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(Self { path, state: serde_json::from_str(serde_json::from_str::<Envelope>(&text)?.state.get())? })
+        let state = Envelope::read(&path).and_then(|read| read.context("it is of a newer format")?.state());
+        Ok(Self { state: state.with_context(|| format!("cannot read {}", path.display()))?, path })
     }
 
     /// Fills in the trained weights and the optimizer, and gives the tensors that the method saved.
@@ -228,48 +228,58 @@ fn tensors<'a>(
     tensors
 }
 
-/// Into an empty folder. Each file goes to the disk while the next is written, or while checksums are taken.
+/// Into an empty folder. The model's files are checksummed while the rest is written.
 fn write(folder: &Path, snapshot: &Snapshot, tensors: Vec<Unwritten>, state: &State) -> Result<()> {
     snapshot.write(folder, false)?;
     let of_model: Vec<_> = fs::read_dir(folder)?.collect::<Result<_, _>>()?;
-    thread::scope(|scope| {
-        let model = scope.spawn(|| of_model.iter().try_for_each(|file| sync(&file.path())));
-        write_tensors(&folder.join(TENSORS), tensors)?;
-        let rest = scope.spawn(|| sync(&folder.join(TENSORS)));
-        let state = serde_json::value::to_raw_value(state)?;
-        let envelope =
-            Envelope { format_version: FORMAT_VERSION, checksums: checksums(folder, &state)?, state };
-        fs::write(folder.join(STATE), serde_json::to_vec(&envelope)?)?;
-        [model, rest].into_iter().try_for_each(|syncing| syncing.join().expect("syncing does not panic"))
-    })?;
+    let seal = |file: &DirEntry| {
+        sync(&file.path())?;
+        anyhow::Ok((file.file_name().display().to_string(), digest(&file.path())?))
+    };
+    let (of_tensors, checksums) = thread::scope(|scope| {
+        let sealing = scope.spawn(|| of_model.iter().map(seal).collect::<Result<BTreeMap<_, _>>>());
+        (write_tensors(&folder.join(TENSORS), tensors), sealing.join().expect("sealing does not panic"))
+    });
+    let (state, mut checksums) = (serde_json::value::to_raw_value(state)?, checksums?);
+    checksums.extend([(TENSORS.into(), hex(of_tensors?)), (STATE.into(), checksum(&state))]);
+    let envelope = Envelope { format_version: FORMAT_VERSION, checksums, state };
+    fs::write(folder.join(STATE), serde_json::to_vec(&envelope)?)?;
     sync(&folder.join(STATE)).and_then(|()| sync(folder))
 }
 
-fn checksums(folder: &Path, state: &RawValue) -> Result<BTreeMap<String, String>> {
-    let checksum = |name: String| {
-        let of_state = (name == STATE).then(|| format!("{:032x}", xxh3_128(state.get().as_bytes())));
-        let checksum =
-            of_state.map_or_else(|| digest(&folder.join(&name)), Ok).with_context(|| name.clone())?;
-        Ok((name, checksum))
-    };
-    let names = fs::read_dir(folder)?.flatten().map(|entry| entry.file_name().display().to_string());
-    names.chain([STATE.into()]).map(checksum).collect()
+fn checksum(state: &RawValue) -> String {
+    hex(xxh3_128(state.get().as_bytes()))
 }
 
-/// `None` if it is of a newer format.
+impl Envelope {
+    /// `None` if it is of a newer format.
+    fn read(folder: &Path) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format_version: u32,
+        }
+        let text = fs::read_to_string(folder.join(STATE))?;
+        let is_known = serde_json::from_str::<Versioned>(&text)?.format_version <= FORMAT_VERSION;
+        Ok(is_known.then(|| serde_json::from_str(&text)).transpose()?)
+    }
+
+    fn state(&self) -> Result<State> {
+        serde_json::from_str(self.state.get()).context(STATE)
+    }
+}
+
+/// Fails unless every file is as it was written. `None` if it is of a newer format.
 fn read(folder: &Path) -> Result<Option<State>> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        format_version: u32,
+    let Some(envelope) = Envelope::read(folder).context(STATE)? else { return Ok(None) };
+    let present: Vec<_> = fs::read_dir(folder)?.flatten().map(|entry| entry.file_name()).collect();
+    for (name, written) in &envelope.checksums {
+        let found = match name.as_str() {
+            STATE => Some(checksum(&envelope.state)),
+            // Only what is in the folder is opened, whatever else the list names.
+            _ if !present.contains(&name.into()) => None,
+            _ => Some(digest(&folder.join(name)).with_context(|| name.clone())?),
+        };
+        ensure!(found.as_ref() == Some(written), "{name} is not as it was written");
     }
-    let text = fs::read_to_string(folder.join(STATE)).context(STATE)?;
-    if serde_json::from_str::<Versioned>(&text).context(STATE)?.format_version > FORMAT_VERSION {
-        return Ok(None);
-    }
-    let Envelope { checksums: written, state, .. } = serde_json::from_str(&text).context(STATE)?;
-    let found = checksums(folder, &state)?;
-    for (name, checksum) in written {
-        ensure!(found.get(&name) == Some(&checksum), "{name} is not as it was written");
-    }
-    Ok(Some(serde_json::from_str(state.get()).context(STATE)?))
+    envelope.state().map(Some)
 }

@@ -156,5 +156,9 @@ fn digest(path: &Path) -> Result<String> {
     let mut hash = xxhash_rust::xxh3::Xxh3Default::new();
     let mut file = std::io::BufReader::with_capacity(1 << 20, File::open(path)?);
     std::io::copy(&mut file, &mut hash)?;
-    Ok(format!("{:032x}", hash.digest128()))
+    Ok(hex(hash.digest128()))
+}
+
+fn hex(hash: u128) -> String {
+    format!("{hash:032x}")
 }
