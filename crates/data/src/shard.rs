@@ -3,7 +3,6 @@
 //! Input rows go to the shards in turn, and all held-out rows to shard 0. Each shard has to arrive at the split
 //! that one run would, so it also converts those of the others' rows that could decide it.
 
-use std::collections::BTreeSet;
 use std::hash::Hash;
 use std::str::FromStr;
 use std::sync::Mutex;
@@ -11,7 +10,7 @@ use std::sync::Mutex;
 use rlhf_source::Chunk;
 use xxhash_rust::xxh3::{Xxh3, Xxh3Default};
 
-use crate::split::{Rule, candidates, rows_that_settle};
+use crate::split::{Candidates, Rule, rows_that_settle};
 use crate::spool::Spool;
 
 /// The trainer keeps every shard open.
@@ -62,15 +61,13 @@ pub struct Screen {
     later: Others,
     /// Every shard converts all rows until so many are kept.
     opening_rows: usize,
-    candidates: usize,
     seen: Mutex<Seen>,
 }
 
-#[derive(Default)]
 struct Seen {
     /// A hash of the opening rows as converted, once they are over.
     opening: Option<u128>,
-    smallest_keys: BTreeSet<u64>,
+    candidates: Candidates,
     /// The sum of a hash of each row read, with its number.
     input: u128,
 }
@@ -90,8 +87,7 @@ impl Screen {
             shard,
             later,
             opening_rows: rows_that_settle(most),
-            candidates: candidates(most),
-            seen: Mutex::default(),
+            seen: Mutex::new(Seen { opening: None, candidates: Candidates::new(most), input: 0 }),
         }
     }
 
@@ -114,10 +110,9 @@ impl Screen {
         });
         let mut seen = self.seen();
         seen.input = seen.input.wrapping_add(sum);
-        let highest = seen.smallest_keys.last().filter(|_| seen.smallest_keys.len() == self.candidates);
         match self.later {
             _ if seen.opening.is_none() => Others::All,
-            Others::UpTo(any) => Others::UpTo(*highest.unwrap_or(&any)),
+            Others::UpTo(_) => Others::UpTo(seen.candidates.ceiling()),
             later => later,
         }
     }
@@ -128,12 +123,7 @@ impl Screen {
         if spool.keys.len() == self.opening_rows {
             seen.opening = Some(spool.fingerprint());
         }
-        if seen.smallest_keys.len() < self.candidates || seen.smallest_keys.last() > Some(&key) {
-            seen.smallest_keys.insert(key);
-            if seen.smallest_keys.len() > self.candidates {
-                seen.smallest_keys.pop_last();
-            }
-        }
+        seen.candidates.add(key);
     }
 
     /// What only the shards of one command on one input have in common. `command` is all else that shapes the rows.

@@ -29,9 +29,32 @@ pub fn rows_that_settle(count: u64) -> usize {
     count.saturating_mul(5).saturating_add(1).max(SHARE * MOST_OF_SHARE) as usize
 }
 
-/// How many of the smallest keys `count` held-out rows are chosen from.
-pub fn candidates(count: u64) -> usize {
-    count.saturating_mul(2).saturating_add(1024) as usize
+/// The smallest keys so far, from which held-out rows are chosen, and how many rows have each.
+pub struct Candidates {
+    most: usize,
+    rows_by_key: BTreeMap<u64, u64>,
+}
+
+impl Candidates {
+    /// Enough for `count` held-out rows.
+    pub fn new(count: u64) -> Self {
+        Self { most: count.saturating_mul(2).saturating_add(1024) as usize, rows_by_key: BTreeMap::new() }
+    }
+
+    /// No greater key can still be chosen.
+    pub fn ceiling(&self) -> u64 {
+        let largest = self.rows_by_key.last_key_value().filter(|_| self.rows_by_key.len() == self.most);
+        largest.map_or(u64::MAX, |(&key, _)| key)
+    }
+
+    pub fn add(&mut self, key: u64) {
+        if key <= self.ceiling() {
+            *self.rows_by_key.entry(key).or_default() += 1;
+            if self.rows_by_key.len() > self.most {
+                self.rows_by_key.pop_last();
+            }
+        }
+    }
 }
 
 impl Rule {
@@ -87,17 +110,9 @@ impl HeldOut {
 
 /// The smallest keys whose rows add up to `count`, passing over any that would go beyond it.
 fn smallest_keys(keys: &[u64], count: u64) -> HashSet<u64> {
-    let candidates = candidates(count);
-    let mut rows_by_key = BTreeMap::<u64, u64>::new();
-    let mut ceiling = u64::MAX;
-    for &key in keys {
-        if key <= ceiling {
-            *rows_by_key.entry(key).or_default() += 1;
-            if rows_by_key.len() > candidates {
-                ceiling = rows_by_key.pop_last().map_or(ceiling, |(largest, _)| largest - 1);
-            }
-        }
-    }
+    let mut candidates = Candidates::new(count);
+    keys.iter().for_each(|&key| candidates.add(key));
+    let Candidates { rows_by_key, .. } = candidates;
     let (mut chosen, mut left) = (HashSet::new(), count);
     for (&key, &rows) in &rows_by_key {
         if rows <= left {

@@ -1,6 +1,7 @@
 //! Some consecutive rows of one file, not yet decoded.
 
 use std::hash::{Hash, Hasher};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result};
@@ -23,6 +24,10 @@ pub(crate) enum Body {
     Table(Table),
     Batch(Batch),
 }
+
+pub(crate) type Flow = ControlFlow<()>;
+/// Takes a reader's next rows, and says whether more are wanted.
+pub(crate) type Emit<'a> = &'a mut dyn FnMut(Body) -> Flow;
 
 pub enum Visit<'r> {
     Row(&'r Record<'r>),

@@ -16,14 +16,13 @@ use arrow::ipc::reader::{FileReader, StreamReader};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use rlhf_format::{ParquetFile, type_name};
 
-use crate::chunk::Body;
-use crate::input::{Emit, Flow};
+use crate::chunk::{Body, Emit, Flow};
 use crate::value::Members;
 use crate::{Selection, Value, json};
 
-const CHUNK_BYTES: u64 = 1 << 20;
+const BATCH_BYTES: u64 = 1 << 20;
 /// Bounds a chunk of repeated texts, which are small in the file and large in memory.
-const CHUNK_ROWS: u64 = 2048;
+const BATCH_ROWS: u64 = 2048;
 
 pub struct Batch {
     pub columns: RecordBatch,
@@ -68,7 +67,7 @@ impl<'a> Sender<'a> {
 }
 
 fn chunk_rows(bytes: u64, rows: u64) -> usize {
-    (CHUNK_BYTES / (bytes / rows.max(1)).max(1)).clamp(1, CHUNK_ROWS) as usize
+    (BATCH_BYTES / (bytes / rows.max(1)).max(1)).clamp(1, BATCH_ROWS) as usize
 }
 
 pub fn read_parquet(file: File, selection: &Selection, consumed: &Cell<u64>, emit: Emit) -> Result<Flow> {

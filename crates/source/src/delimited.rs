@@ -7,8 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use csv::{ByteRecord, Reader, ReaderBuilder};
 use rlhf_format::note;
 
-use crate::chunk::Body;
-use crate::input::{Emit, Flow};
+use crate::chunk::{Body, Emit, Flow};
 use crate::value::Members;
 use crate::{CHUNK_BYTES, LONGEST_ROW, NOT_UTF8, Selection, Value};
 

@@ -10,8 +10,7 @@ use serde::de::{self, Deserializer as _, SeqAccess, Visitor};
 use serde_json::Deserializer;
 use serde_json::value::RawValue;
 
-use crate::chunk::Body;
-use crate::input::{Emit, Flow};
+use crate::chunk::{Body, Emit, Flow};
 use crate::lines::Lines;
 use crate::{CHUNK_BYTES, LONGEST_ROW, NOT_UTF8, Selection};
 

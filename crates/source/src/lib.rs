@@ -8,7 +8,9 @@
 mod chunk;
 mod columnar;
 mod delimited;
+mod detect;
 mod document;
+mod field;
 mod filter;
 mod input;
 mod json;
@@ -21,9 +23,10 @@ mod template;
 mod value;
 
 pub use chunk::{Chunk, Visit};
+pub use field::Field;
 pub use input::Input;
 pub use locate::{hub_input, is_collection, locate};
-pub use record::{Field, Record};
+pub use record::Record;
 pub use selection::{Request, Role, Selection};
 pub use splits::Wanted;
 pub use value::Value;

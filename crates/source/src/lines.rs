@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::chunk::Body;
-use crate::input::{Emit, Flow};
+use crate::chunk::{Body, Emit, Flow};
 use crate::value::Members;
 use crate::{CHUNK_BYTES, LONGEST_ROW, NOT_UTF8, Value, json};
 

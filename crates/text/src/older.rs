@@ -25,7 +25,7 @@ const FILES: [(&str, &[&str], Reader); 3] = [
     ("spiece.model", &["T5Tokenizer"], unigram),
 ];
 const QWEN: &str = "Qwen2Tokenizer";
-const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub(crate) const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const SENTINEL: &str = "<extra_id_";
 const MOST_SENTINELS: u64 = 1 << 16;
 const ADVICE: &str = "AutoTokenizer's `from_pretrained` and then `save_pretrained` write one";

@@ -1,30 +1,68 @@
-//! Where a text can be cut without changing the tokens before the cut.
+//! A text's first tokens, from only as much of its start as they need.
 //!
 //! A *seam* is the position of a space that has an ASCII letter on each side. The tokens of the text
 //! before a seam begin the tokens of the whole text provided that every stage of the tokenizer
 //! treats the two sides apart. [`is_safe`] checks that stage by stage, and says no to any stage that
 //! it does not know; such a tokenizer is given whole texts.
 
+use anyhow::Result;
 use serde_json::Value;
-use tokenizers::Tokenizer;
 use tokenizers::pipeline::normalize_all;
+
+use crate::Tokenizer;
+use crate::older::QWEN_WORDS;
 
 /// The word patterns of Llama 3 and Qwen2. A run of letters ends before a space in both, and no
 /// match before it looks further.
 const WORD_PATTERNS: [&str; 2] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    QWEN_WORDS,
 ];
 
+impl Tokenizer {
+    /// The first `count` ids of [`Self::encode_with_special_tokens`], tokenizing only the start of
+    /// `text` where that cannot change them.
+    pub fn first_tokens(&self, text: &str, count: usize) -> Result<Vec<u32>> {
+        let closing = self.inner.get_post_processor().single().suffix.len();
+        self.first_of(text, count, closing, Self::encode_with_special_tokens)
+    }
+
+    /// Likewise, of [`Self::encode`].
+    pub fn first_plain_tokens(&self, text: &str, count: usize) -> Result<Vec<u32>> {
+        self.first_of(text, count, 0, Self::encode)
+    }
+
+    /// `encode` puts `closing` ids after any text.
+    fn first_of(
+        &self,
+        text: &str,
+        count: usize,
+        closing: usize,
+        encode: impl Fn(&Self, &str) -> Result<Vec<u32>>,
+    ) -> Result<Vec<u32>> {
+        let can_cut = *self.cuts_at_seams.get_or_init(|| is_safe(&self.definition.outline, &self.inner));
+        let mut from = count.saturating_mul(5);
+        loop {
+            let end = can_cut.then(|| next_seam(text, from)).flatten().unwrap_or(text.len());
+            let mut ids = encode(self, &text[..end])?;
+            if end == text.len() || ids.len() - closing >= count {
+                ids.truncate(count);
+                return Ok(ids);
+            }
+            from = end * 2;
+        }
+    }
+}
+
 /// The first seam at or after byte `from`.
-pub(crate) fn next(text: &str, from: usize) -> Option<usize> {
+fn next_seam(text: &str, from: usize) -> Option<usize> {
     let before = from.max(1) - 1;
     let is_seam = |[a, b, c]: &[u8; 3]| *b == b' ' && a.is_ascii_alphabetic() && c.is_ascii_alphabetic();
     Some(before + 1 + text.as_bytes().get(before..)?.array_windows().position(is_seam)?)
 }
 
 /// `outline` is the tokenizer's `tokenizer.json`, in which the vocabulary need not be.
-pub(crate) fn is_safe(outline: &Value, tokenizer: &Tokenizer) -> bool {
+fn is_safe(outline: &Value, tokenizer: &tokenizers::Tokenizer) -> bool {
     let normalized = |text: &str| normalize_all(tokenizer.get_normalizers(), text).map(String::from);
     // A table-driven normalizer could map anything to anything, so see what it does to each letter.
     let keeps_seams = ('a'..='z').chain('A'..='Z').all(|letter| {
@@ -83,7 +121,7 @@ fn splits_at_seams(stage: &Value) -> Option<bool> {
 
 /// A SentencePiece-style BPE merges over the whole text. Every merge makes a token, so none crosses
 /// a seam if no token has a letter before the mark that stands for a space.
-fn no_merge_crosses(splitters: &[&Value], model: &Value, tokenizer: &Tokenizer) -> bool {
+fn no_merge_crosses(splitters: &[&Value], model: &Value, tokenizer: &tokenizers::Tokenizer) -> bool {
     let [metaspace] = splitters else { return false };
     let Some(mark) = metaspace["replacement"].as_str() else { return false };
     model["type"] == "BPE"

@@ -13,7 +13,6 @@ use tokenizers::{DecodeOptions, EncodeOptions, Token};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use crate::definition::Definition;
-use crate::seam;
 use crate::settings::{ROLES, Settings};
 
 /// What `clean_up_tokenization_spaces` replaces, in order.
@@ -46,7 +45,7 @@ pub struct Tokenizer {
     pub(crate) settings: Settings,
     special: SpecialIds,
     plain: EncodeOptions,
-    cuts_at_seams: OnceLock<bool>,
+    pub(crate) cuts_at_seams: OnceLock<bool>,
     fingerprint: OnceLock<String>,
     pub(crate) pieces: OnceLock<Vec<Box<[u8]>>>,
     /// The ids of a line break, if the tokenizer puts a space before any text.
@@ -141,40 +140,6 @@ impl Tokenizer {
         let ids = self.encode(text)?;
         let cut = ids.len().saturating_sub(most.saturating_sub(prefix.len() + suffix.len()));
         Ok((prefix.chain(ids[cut..].iter().copied()).chain(suffix).collect(), cut > 0))
-    }
-
-    /// The first `count` ids of [`Self::encode_with_special_tokens`], tokenizing only the start of
-    /// `text` where that cannot change them.
-    pub fn first_tokens(&self, text: &str, count: usize) -> Result<Vec<u32>> {
-        let closing = self.inner.get_post_processor().single().suffix.len();
-        self.first_of(text, count, closing, Self::encode_with_special_tokens)
-    }
-
-    /// Likewise, of [`Self::encode`].
-    pub fn first_plain_tokens(&self, text: &str, count: usize) -> Result<Vec<u32>> {
-        self.first_of(text, count, 0, Self::encode)
-    }
-
-    /// `encode` puts `closing` ids after any text.
-    fn first_of(
-        &self,
-        text: &str,
-        count: usize,
-        closing: usize,
-        encode: impl Fn(&Self, &str) -> Result<Vec<u32>>,
-    ) -> Result<Vec<u32>> {
-        let can_cut =
-            *self.cuts_at_seams.get_or_init(|| seam::is_safe(&self.definition.outline, &self.inner));
-        let mut from = count.saturating_mul(5);
-        loop {
-            let end = can_cut.then(|| seam::next(text, from)).flatten().unwrap_or(text.len());
-            let mut ids = encode(self, &text[..end])?;
-            if end == text.len() || ids.len() - closing >= count {
-                ids.truncate(count);
-                return Ok(ids);
-            }
-            from = end * 2;
-        }
     }
 
     /// The text of `ids`, without special tokens.

@@ -13,6 +13,9 @@ mod prm;
 mod reward;
 mod sft;
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use rlhf_models::{Stored, Task};
 use rlhf_ops::{Array, Gradients, Weights};
@@ -110,6 +113,16 @@ pub struct Turn<'a> {
 }
 
 pub type Figures = Vec<(&'static str, f64)>;
+
+/// A name that the user chose, kept once for as long as the program runs.
+pub fn figure_name(name: &str) -> &'static str {
+    thread_local!(static NAMES: RefCell<BTreeSet<&'static str>> = RefCell::default());
+    NAMES.with_borrow_mut(|names| {
+        let kept = names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
+        names.insert(kept);
+        kept
+    })
+}
 
 /// What some of a batch has come to. Those of its pieces add up.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]

@@ -33,6 +33,7 @@ pub use self::settings::RewardSettings;
 pub use self::sum::{RewardFailure, Sum, SumPlan};
 use crate::batch::Mean;
 use crate::job::Job;
+use crate::method::figure_name;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -102,7 +103,7 @@ pub struct Placed {
 
 impl Scores {
     pub fn figures(&self) -> impl Iterator<Item = (&'static str, f64)> {
-        self.means.iter().map(|(name, mean)| (&*name.clone().leak(), mean.value()))
+        self.means.iter().map(|(name, mean)| (figure_name(name), mean.value()))
     }
 
     /// Takes in the scores of the responses at `places`.

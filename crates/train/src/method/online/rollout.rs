@@ -85,7 +85,9 @@ pub fn collect<L: Learner>(
             rollouts.iter().enumerate().filter_map(|(place, own)| Some((place, own.trunk.as_ref()?)));
         let own = trunks.map(|(place, trunk)| Ok((place, trunk.to_host()?))).collect::<Result<_>>()?;
         for (rollout, trunk) in rollouts.iter_mut().zip(cluster::merge(own)?) {
-            rollout.trunk = Some(Trunk::from_host(trunk, job.device)?);
+            if rollout.trunk.is_none() {
+                rollout.trunk = Some(Trunk::from_host(trunk, job.device)?);
+            }
         }
     }
     Ok(rollouts)

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rollout::Rollout;
 use crate::batch::mean;
-use crate::method::Figures;
+use crate::method::{Figures, figure_name};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Round {
@@ -66,10 +66,8 @@ impl Round {
             ("reward_input_cut", self.cut_inputs as f64 / self.rollouts.len() as f64),
             ("skipped_batches", self.declined_batches as f64),
         ];
-        let of_rewards = self
-            .reward_figures
-            .iter()
-            .map(|(name, value)| (&*name.clone().leak(), value.unwrap_or(f64::NAN)));
+        let of_rewards =
+            self.reward_figures.iter().map(|(name, value)| (figure_name(name), value.unwrap_or(f64::NAN)));
         [("round", self.number as f64)]
             .into_iter()
             .chain(self.headline())
