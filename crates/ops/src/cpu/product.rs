@@ -14,6 +14,8 @@ use super::math::add;
 
 /// Columns per tile: their part of the right operand stays in a core's own cache.
 const TILE_COLS: usize = 128;
+/// Fewer where each column is one dot product: nothing is reused, and threads finish closer together.
+const DOT_COLS: usize = 32;
 /// Rows per tile, where tiles are whole rows.
 const TILE_ROWS: usize = 384;
 /// How much of the shared dimension is transposed at a time.
@@ -137,7 +139,8 @@ unsafe fn multiply_in_tiles(out: Output, left: Matrix, right: Matrix) {
     }
     // The library copies a transposed left operand for every tile that reads it.
     let by_rows = left.col_stride != 1 && left.rows >= right.cols;
-    let (length, size) = if by_rows { (left.rows, TILE_ROWS) } else { (right.cols, TILE_COLS) };
+    let tile_cols = if left.rows == 1 && right.col_stride != 1 { DOT_COLS } else { TILE_COLS };
+    let (length, size) = if by_rows { (left.rows, TILE_ROWS) } else { (right.cols, tile_cols) };
     let count = length.div_ceil(size);
     let tiles =
         (0..count).into_par_iter().with_max_len(1).map(|tile| tile * size..length.min((tile + 1) * size));

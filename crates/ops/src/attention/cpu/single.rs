@@ -1,6 +1,7 @@
 //! One query for each segment, as in a step of generation. Memory binds it, so each row of keys and of values is
 //! read once and in order, for all heads.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use rayon::prelude::*;
@@ -9,11 +10,15 @@ use super::block::bias_place;
 use crate::Array;
 use crate::attention::Call;
 use crate::cpu::math::{exp, max, sum};
-use crate::cpu::vectorized;
+use crate::cpu::{Matrix, vectorized};
 use crate::forest::Segment;
 
 /// Dot products are summed in so many lanes, which every head's width is cut into.
 const LANES: usize = 16;
+/// In floats.
+const CACHE_LINE: usize = 16;
+/// Rows that are fetched together.
+const AHEAD: usize = 16;
 
 pub fn forward(call: &Call, biases: &[f32], output: &mut Array) {
     let (attention, segments) = (call.attention, call.forest.segments());
@@ -46,6 +51,25 @@ fn dot(first: &[f32], second: &[f32]) -> f32 {
     sum(sums.into_iter()) + sum(first_rest.iter().zip(second_rest).map(|(a, b)| a * b))
 }
 
+/// Each of `rows` in turn. Rows lie too far apart for the processor to fetch them unasked, so a few at a time are
+/// touched first, and their trips to memory overlap.
+#[inline(always)]
+fn fetched<'a>(matrix: Matrix<'a>, rows: &'a [usize]) -> impl Iterator<Item = &'a [f32]> {
+    rows.iter().enumerate().map(
+        #[inline(always)]
+        move |(place, &row)| {
+            if place % AHEAD == 0 {
+                let mut bits = 0;
+                for &row in rows[place..].iter().take(AHEAD) {
+                    matrix.row(row).chunks(CACHE_LINE).for_each(|line| bits |= line[0].to_bits());
+                }
+                black_box(bits);
+            }
+            matrix.row(row)
+        },
+    )
+}
+
 #[inline(always)]
 fn attend(
     call: &Call,
@@ -65,8 +89,8 @@ fn attend(
     let rows = Vec::from_iter(call.keys(segment).iter().cloned().flatten().take(seen));
     scores.resize(heads.len() * rows.len(), 0.0);
 
-    for (place, &row) in rows.iter().enumerate() {
-        let (keys, mut at) = (all_keys.row(row).chunks_exact(width), place);
+    for (place, row) in fetched(all_keys, &rows).enumerate() {
+        let (keys, mut at) = (row.chunks_exact(width), place);
         for (key, queries) in keys.zip(queries.chunks_exact(group * width)) {
             for query in queries.chunks_exact(width) {
                 scores[at] = dot(query, key) * attention.scale;
@@ -84,8 +108,8 @@ fn attend(
         let share = sum(scores.iter().copied()).recip();
         scores.iter_mut().for_each(|score| *score *= share);
     }
-    for (place, &row) in rows.iter().enumerate() {
-        let (values, mut at) = (all_values.row(row).chunks_exact(width), place);
+    for (place, row) in fetched(all_values, &rows).enumerate() {
+        let (values, mut at) = (row.chunks_exact(width), place);
         for (value, out) in values.zip(out.chunks_exact_mut(group * width)) {
             for out in out.chunks_exact_mut(width) {
                 let weight = scores[at];
