@@ -43,7 +43,8 @@ def generate(args: argparse.Namespace, rows: list[dict[str, Any]]) -> Work:
 
 def score(args: argparse.Namespace, rows: list[dict[str, Any]]) -> Work:
     is_judge = args.reward == "judge"
-    kind = hf.AutoModelForSeq2SeqLM if is_judge else hf.AutoModelForSequenceClassification
+    kinds: dict[str, Any] = {"judge": hf.AutoModelForSeq2SeqLM, "prm": hf.AutoModelForTokenClassification}
+    kind = kinds.get(args.reward, hf.AutoModelForSequenceClassification)
     model, tok = kind.from_pretrained(args.reward_model), hf.AutoTokenizer.from_pretrained(args.reward_model)
     own = hf.AutoTokenizer.from_pretrained(args.model)
 

@@ -48,7 +48,11 @@ fn cases() -> Vec<Case> {
     cases.extend(chats::CASES.iter().map(|own| case(own.name, |bench| own.run(bench))));
     cases.extend(train::CASES.iter().map(|own| case(own.name, |bench| own.run(bench))));
     cases.extend(using::CASES.iter().map(|own| case(own.name, |bench| Ok(vec![own.run(bench)?]))));
-    cases.extend([case("checkpoint", runs::checkpoint), case("two-processes", runs::two_processes)]);
+    cases.extend([
+        case("checkpoint", runs::checkpoint),
+        case("report", runs::report),
+        case("two-processes", runs::two_processes),
+    ]);
     cases
 }
 
@@ -66,8 +70,20 @@ fn main() -> Result<()> {
     );
     cases.retain(|(name, _)| options.cases.is_empty() || options.cases.iter().any(|case| case == name));
     rlhf_ops::start_threads(0)?;
-    let bench = Bench::new(&options.corpus, (!options.no_peers).then_some(&options.peers))?;
-    let rows: Vec<_> = cases.iter().map(|(_, run)| run(&bench)).collect::<Result<_>>()?;
-    report::summary(rows.into_iter().flatten().collect());
+    let bench = Bench::new(&options.corpus, &options.peers, !options.no_peers)?;
+    let (mut rows, mut failed) = (Vec::new(), Vec::new());
+    // One failure must not cost the hour that the other cases took.
+    for (name, run) in cases {
+        match run(&bench) {
+            Ok(own) => rows.extend(own),
+            Err(error) => {
+                println!("  FAILED: {error:#}");
+                failed.push(name);
+                let _ = std::fs::remove_dir_all(bench.path("run"));
+            }
+        }
+    }
+    report::summary(rows);
+    ensure!(failed.is_empty(), "these cases failed: {}", failed.join(", "));
     Ok(())
 }

@@ -15,8 +15,8 @@ pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M";
 
 pub struct Bench {
     pub corpus: PathBuf,
-    /// `None` leaves the peers out.
-    peers: Option<PathBuf>,
+    environments: PathBuf,
+    runs_peers: bool,
     scratch: TempDir,
 }
 
@@ -35,10 +35,11 @@ pub struct Peer {
 }
 
 impl Bench {
-    pub fn new(corpus: &Path, peers: Option<&PathBuf>) -> Result<Self> {
+    pub fn new(corpus: &Path, environments: &Path, runs_peers: bool) -> Result<Self> {
         Ok(Self {
             corpus: absolute(corpus)?,
-            peers: peers.map(absolute).transpose()?,
+            environments: absolute(environments)?,
+            runs_peers,
             scratch: TempDir::new()?,
         })
     }
@@ -57,12 +58,24 @@ impl Bench {
         self.measure(Command::new(Self::program(program)?), line)
     }
 
+    fn script(&self, environment: &str, name: &str) -> Command {
+        let mut command = Command::new(self.environments.join(environment).join("bin/python"));
+        command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("peers").join(name));
+        command
+    }
+
+    /// Writes each model with random weights that `line` names.
+    pub fn make_models(&self, line: &str) -> Result<()> {
+        let mut names = line.split_whitespace().filter(|word| word.starts_with("random-"));
+        names.try_for_each(|name| self.measure(self.script("trl", "shapes.py"), name).map(drop))
+    }
+
     /// Also returns the JSON that the peer printed.
     pub fn peer(&self, peer: &Peer, line: &str) -> Result<Option<(Cost, Value)>> {
-        let Some(peers) = &self.peers else { return Ok(None) };
-        let mut command = Command::new(peers.join(peer.environment).join("bin/python"));
-        command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("peers").join(peer.script));
-        let cost = self.measure(command, line)?;
+        if !self.runs_peers {
+            return Ok(None);
+        }
+        let cost = self.measure(self.script(peer.environment, peer.script), line)?;
         let printed = fs::read_to_string(self.path("stdout"))?;
         Ok(Some((cost, serde_json::from_str(printed.lines().last().unwrap_or_default())?)))
     }

@@ -1,4 +1,4 @@
-//! What surrounds the steps of a run: saving a checkpoint, and working as two processes.
+//! What surrounds the steps of a run: saving a checkpoint, drawing the report, and working as two processes.
 
 use std::fs;
 use std::process::Command;
@@ -13,14 +13,14 @@ use crate::train::{PLAIN, read_metrics};
 
 const SAVING: Peer = Peer { title: "PyTorch", environment: "trl", script: "use.py", target: 2.0 };
 
-/// What a checkpoint of gpt2 adds to a step.
+/// What a checkpoint of gpt2 adds to a step. The loss is one without a reference model, since the peer holds none.
 pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
     println!("checkpoint: {MODEL} with its optimizer, until it is on the disk");
     SQL.prepare(bench, "")?;
     let step = |every: usize| {
         let whole = bench.ours(
             "rlhf-train",
-            &format!("--data out.parquet --batch-size 1 --steps 4 {PLAIN} --save-every {every}"),
+            &format!("--data out.parquet --loss simpo --batch-size 1 --steps 4 {PLAIN} --save-every {every}"),
         )?;
         let saved = fs::read_dir(bench.path("run/checkpoints/step-000004")).into_iter().flatten();
         let bytes = saved.map(|entry| Ok(entry?.metadata()?.len())).sum::<Result<u64>>()?;
@@ -34,6 +34,21 @@ pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
         .peers_work(&SAVING, &format!("save --model {MODEL}"))?
         .inspect(|&theirs| row.against(&SAVING, theirs));
     Ok(vec![row])
+}
+
+/// Of a long run, made by numbering one step's line over and over. It has no peer.
+pub fn report(bench: &Bench) -> Result<Vec<Row>> {
+    const STEPS: usize = 100_000;
+    println!("report: a run of {STEPS} steps");
+    SQL.prepare(bench, "")?;
+    bench.ours("rlhf-train", &format!("--data out.parquet --batch-size 1 --steps 1 {PLAIN}"))?;
+    let path = bench.path("run/metrics.jsonl");
+    let line = fs::read_to_string(&path)?;
+    let numbered = |step| line.replacen("\"step\":1,", &format!("\"step\":{step},"), 1);
+    fs::write(path, String::from_iter((1..=STEPS).map(numbered)))?;
+    report::line("rlhf-train", bench.ours("rlhf-train", "report run")?, "");
+    fs::remove_dir_all(bench.path("run"))?;
+    Ok(Vec::new())
 }
 
 /// It has no peer, so it is no row of the summary.

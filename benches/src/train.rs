@@ -82,6 +82,9 @@ pub const CASES: &[Case] = &[
     Case { name: "dpo-batch-1", flags: "--batch-size 1 --steps 10", peers: &[tuned(2.0)], ..DPO },
     Case { name: "dpo-bf16", is_bf16: true, peers: &[tuned(2.0)], ..DPO },
     Case { name: "dpo-smollm2", model: SMOLLM2, peers: &[tuned(3.0)], ..DPO },
+    Case { name: "dpo-mistral", model: "random-mistral", peers: &[tuned(2.0)], ..DPO },
+    Case { name: "dpo-qwen2", model: "random-qwen2", peers: &[tuned(2.0)], ..DPO },
+    Case { name: "dpo-qwen3", model: "random-qwen3", peers: &[tuned(2.0)], ..DPO },
     Case {
         name: "dpo-lora",
         model: SMOLLM2,
@@ -144,6 +147,7 @@ impl Case {
         }
         Bf16Instruction::choose(instruction);
         let (our_dtype, their_dtype) = if self.is_bf16 { ("--dtype bf16", "--bf16") } else { ("", "") };
+        bench.make_models(self.model)?;
         self.data.0.prepare(bench, &format!("--model {} {}", self.model, self.data.1))?;
         let flags = format!("--data out.parquet --model {} {}", self.model, self.flags);
         let before = Limit::MatrixRate.rate()?;

@@ -66,6 +66,20 @@ pub const CASES: &[Case] = &[
         limit: Some(Limit::MatrixRate),
     },
     Case {
+        name: "reward-model",
+        model: SMOLLM2,
+        data: (PAIRS, "--limit 32 --max-length 384"),
+        command: "score --reward model --reward-model random-reward",
+        limit: Some(Limit::MatrixRate),
+    },
+    Case {
+        name: "reward-prm",
+        model: SMOLLM2,
+        data: (PAIRS, "--limit 32 --max-length 384"),
+        command: "score --reward prm --reward-model random-prm",
+        limit: Some(Limit::MatrixRate),
+    },
+    Case {
         name: "eval",
         model: SMOLLM2,
         data: (DIALOGUES, "--limit 32 --max-length 384"),
@@ -77,6 +91,7 @@ pub const CASES: &[Case] = &[
 impl Case {
     pub fn run(&self, bench: &Bench) -> Result<Row> {
         println!("{}: {}, {}, {}", self.name, self.command, self.model, self.data.1);
+        bench.make_models(self.command)?;
         self.data.0.prepare(bench, &format!("--model {} {}", self.model, self.data.1))?;
         let line = format!("{} --data out.parquet --model {}", self.command, self.model);
         let ours = || bench.ours("rlhf-train", &format!("{line} --device cpu"));
