@@ -61,7 +61,8 @@ impl Trial {
     fn attention(&mut self, causal: bool) -> (Attention, bool) {
         // A GPU compiles its kernels for each width.
         let (head_width, is_biased) = self.variant(&[(64, false), (9, true), (128, false), (40, true)]);
-        let head_width = if let Device::Cpu = self.device { self.size(1..70) } else { head_width };
+        let is_any = matches!(self.device, Device::Cpu) && self.size(0..2) == 0;
+        let head_width = if is_any { self.size(1..140) } else { head_width };
         let key_heads = self.size(1..3);
         (
             Attention {

@@ -13,8 +13,8 @@ use crate::cpu::math::{exp, max, sum};
 use crate::cpu::{Matrix, vectorized};
 use crate::forest::Segment;
 
-/// Dot products are summed in so many lanes, which every head's width is cut into.
-const LANES: usize = 16;
+/// The sums that fit in vector registers.
+const RUN: usize = 64;
 /// In floats.
 const CACHE_LINE: usize = 16;
 /// Rows that are fetched together.
@@ -38,36 +38,40 @@ pub fn forward(call: &Call, biases: &[f32], output: &mut Array) {
     });
 }
 
+/// Rows lie too far apart for the processor to fetch them unasked. Touching several first overlaps their trips to memory.
 #[inline(always)]
-fn dot(first: &[f32], second: &[f32]) -> f32 {
-    let ((first, first_rest), (second, second_rest)) =
-        (first.as_chunks::<LANES>(), second.as_chunks::<LANES>());
-    let mut sums = [0f32; LANES];
-    for (first, second) in first.iter().zip(second) {
-        for lane in 0..LANES {
-            sums[lane] = first[lane].mul_add(second[lane], sums[lane]);
+fn fetch<'a>(matrix: Matrix<'a>, rows: &[usize]) -> [&'a [f32]; AHEAD] {
+    let (mut fetched, mut bits) = ([&[][..]; AHEAD], 0);
+    for (floats, &row) in fetched.iter_mut().zip(rows) {
+        *floats = matrix.row(row);
+        for line in floats.as_chunks::<CACHE_LINE>().0 {
+            bits |= line[0].to_bits();
         }
     }
-    sum(sums.into_iter()) + sum(first_rest.iter().zip(second_rest).map(|(a, b)| a * b))
+    black_box(bits);
+    fetched
 }
 
-/// Each of `rows` in turn. Rows lie too far apart for the processor to fetch them unasked, so a few at a time are
-/// touched first, and their trips to memory overlap.
+/// Adds to each `N` floats of `out` the rows' columns from `first` on, times their weights. Gives the floats left over.
 #[inline(always)]
-fn fetched<'a>(matrix: Matrix<'a>, rows: &'a [usize]) -> impl Iterator<Item = &'a [f32]> {
-    rows.iter().enumerate().map(
-        #[inline(always)]
-        move |(place, &row)| {
-            if place % AHEAD == 0 {
-                let mut bits = 0;
-                for &row in rows[place..].iter().take(AHEAD) {
-                    matrix.row(row).chunks(CACHE_LINE).for_each(|line| bits |= line[0].to_bits());
-                }
-                black_box(bits);
+fn add_weighted<'a, const N: usize>(
+    out: &'a mut [f32],
+    (rows, first): (&[&[f32]], usize),
+    weights: &[f32],
+) -> &'a mut [f32] {
+    let (runs, rest) = out.as_chunks_mut::<N>();
+    for (index, run) in runs.iter_mut().enumerate() {
+        // A copy stays in registers.
+        let mut sums = *run;
+        for (row, &weight) in rows.iter().zip(weights) {
+            let values = &row[first + index * N..][..N];
+            for lane in 0..N {
+                sums[lane] = values[lane].mul_add(weight, sums[lane]);
             }
-            matrix.row(row)
-        },
-    )
+        }
+        *run = sums;
+    }
+    rest
 }
 
 #[inline(always)]
@@ -89,12 +93,13 @@ fn attend(
     let rows = Vec::from_iter(call.keys(segment).iter().cloned().flatten().take(seen));
     scores.resize(heads.len() * rows.len(), 0.0);
 
-    for (place, row) in fetched(all_keys, &rows).enumerate() {
-        let (keys, mut at) = (row.chunks_exact(width), place);
-        for (key, queries) in keys.zip(queries.chunks_exact(group * width)) {
-            for query in queries.chunks_exact(width) {
-                scores[at] = dot(query, key) * attention.scale;
-                at += rows.len();
+    for (block, some) in rows.chunks(AHEAD).enumerate() {
+        let keys = fetch(all_keys, some);
+        for (head, query) in queries.chunks_exact(width).enumerate() {
+            let (scores, first) = (&mut scores[head * rows.len() + block * AHEAD..], head / group * width);
+            for (score, key) in scores.iter_mut().zip(&keys[..some.len()]) {
+                let products = query.iter().zip(&key[first..][..width]).map(|(a, b)| a.algebraic_mul(*b));
+                *score = sum(products) * attention.scale;
             }
         }
     }
@@ -108,14 +113,12 @@ fn attend(
         let share = sum(scores.iter().copied()).recip();
         scores.iter_mut().for_each(|score| *score *= share);
     }
-    for (place, row) in fetched(all_values, &rows).enumerate() {
-        let (values, mut at) = (row.chunks_exact(width), place);
-        for (value, out) in values.zip(out.chunks_exact_mut(group * width)) {
-            for out in out.chunks_exact_mut(width) {
-                let weight = scores[at];
-                out.iter_mut().zip(value).for_each(|(out, value)| *out = value.mul_add(weight, *out));
-                at += rows.len();
-            }
+    for (block, some) in rows.chunks(AHEAD).enumerate() {
+        let values = &fetch(all_values, some)[..some.len()];
+        for (head, out) in out.chunks_exact_mut(width).enumerate() {
+            let (weights, first) = (&scores[head * rows.len() + block * AHEAD..], head / group * width);
+            let rest = add_weighted::<RUN>(out, (values, first), weights);
+            add_weighted::<1>(rest, (values, first + width / RUN * RUN), weights);
         }
     }
 }
