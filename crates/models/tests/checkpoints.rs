@@ -5,9 +5,10 @@ use std::fs;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use rlhf_hub::Repo;
-use rlhf_models::{Model, Task, Trained};
+use rlhf_models::{Model, Task, Trained, Unwritten, write_tensors};
 use rlhf_ops::{Param, Weights};
 use rlhf_tests::{Scratch, fixture};
+use safetensors::tensor::TensorView;
 
 const SAFETENSORS: &str = "model.safetensors";
 const BIN: &str = "pytorch_model.bin";
@@ -186,4 +187,29 @@ fn a_pickle_cannot_exhaust_the_memory_or_the_stack() {
         scratch.write(BIN, [start, &pickle].concat());
         refuses(&scratch, &[BIN, cause]);
     }
+}
+
+#[test]
+fn a_file_that_is_synced_as_it_grows_has_the_library_s_bytes() {
+    let (scratch, floats) = (Scratch::new(), Vec::from_iter((0..15_000_000).map(|index| index as f32)));
+    let path = scratch.root().join(SAFETENSORS);
+    let parts = [
+        ("wide", vec![3000, 5000], &floats[..]),
+        ("empty", vec![0, 4], &[]),
+        ("odd", vec![3], &floats[7..10]),
+    ];
+    let unwritten =
+        parts.iter().map(|&(name, ref shape, floats)| Unwritten::new(name, shape, move || Ok(floats.into())));
+    let hash = write_tensors(&path, unwritten.collect()).unwrap();
+
+    let views = parts.map(|(name, shape, floats)| {
+        (name, TensorView::new(safetensors::Dtype::F32, shape, bytemuck::cast_slice(floats)).unwrap())
+    });
+    let expected = safetensors::serialize(views, Some([("format".into(), "pt".into())].into())).unwrap();
+    assert!(fs::read(&path).unwrap() == expected);
+    assert_eq!(hash, xxhash_rust::xxh3::xxh3_128(&expected));
+
+    let lost = Unwritten::new("zero", &[1], || anyhow::bail!("the device is gone"));
+    let tensors = vec![Unwritten::new("wide", &[floats.len()], || Ok((&floats).into())), lost];
+    assert_eq!(write_tensors(&path, tensors).unwrap_err().to_string(), "the device is gone");
 }
