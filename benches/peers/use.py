@@ -52,7 +52,10 @@ def score(args: argparse.Namespace, rows: list[dict[str, Any]]) -> Work:
         pairs = [own.batch_decode([row["prompt_ids"], row[side][:-1]]) for row in rows for side in list(row)[1:]]
         for batch in batches(tok([(QUESTION if is_judge else "{}{}").format(*pair) for pair in pairs]).input_ids, 8):
             start = {"decoder_input_ids": torch.zeros(len(batch), 1, dtype=torch.long)} if is_judge else {}
-            model(**tok.pad({"input_ids": batch}, return_tensors="pt"), **start).logits.softmax(-1)
+            inputs = tok.pad({"input_ids": batch}, return_tensors="pt")
+            # A causal model needs no mask for right padding, and is faster without one.
+            plain = {"attention_mask": None, "use_cache": False} if args.reward in ("model", "prm") else {}
+            model(**{**inputs, **start, **plain}).logits.softmax(-1)
 
     return work
 

@@ -5,6 +5,7 @@ use std::hint::black_box;
 use std::io::Write;
 use std::path::Path;
 use std::process::Command;
+use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -55,13 +56,24 @@ pub fn memory_bandwidth() -> f64 {
     (0..5).map(pass).fold(0.0, f64::max)
 }
 
-/// The seconds that it takes to put so many bytes on the disk.
+/// The seconds that it takes to put so many bytes on the disk: the faster of syncing at the end and all along.
 pub fn disk_seconds(path: &Path, bytes: u64) -> Result<f64> {
     let block = Vec::from_iter((0..1u32 << 20).map(|index| index.wrapping_mul(0x9e37_79b9).to_be_bytes()[0]));
-    let (started, mut file) = (Instant::now(), File::create(path)?);
-    (0..bytes >> 20).try_for_each(|_| file.write_all(&block))?;
-    file.sync_all()?;
-    let seconds = started.elapsed().as_secs_f64();
-    fs::remove_file(path)?;
-    Ok(seconds)
+    let seconds = |syncs_all_along: bool| {
+        let (started, file) = (Instant::now(), File::create(path)?);
+        thread::scope(|scope| {
+            let writing = scope.spawn(|| (0..bytes >> 20).try_for_each(|_| (&file).write_all(&block)));
+            while syncs_all_along && !writing.is_finished() {
+                file.sync_data()?;
+            }
+            writing.join().expect("writing does not panic")
+        })?;
+        file.sync_all()?;
+        let seconds = started.elapsed().as_secs_f64();
+        fs::remove_file(path)?;
+        // Freeing its blocks must not slow the next try.
+        File::open(path.with_file_name("."))?.sync_all()?;
+        anyhow::Ok(seconds)
+    };
+    Ok(seconds(false)?.min(seconds(true)?))
 }

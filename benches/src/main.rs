@@ -74,6 +74,7 @@ fn main() -> Result<()> {
     let (mut rows, mut failed) = (Vec::new(), Vec::new());
     // One failure must not cost the hour that the other cases took.
     for (name, run) in cases {
+        rlhf_ops::Bf16Instruction::choose(None);
         match run(&bench) {
             Ok(own) => rows.extend(own),
             Err(error) => {

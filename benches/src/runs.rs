@@ -1,6 +1,7 @@
 //! What surrounds the steps of a run: saving a checkpoint, drawing the report, and working as two processes.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
 use std::process::Command;
 
 use anyhow::Result;
@@ -45,7 +46,8 @@ pub fn report(bench: &Bench) -> Result<Vec<Row>> {
     let path = bench.path("run/metrics.jsonl");
     let line = fs::read_to_string(&path)?;
     let numbered = |step| line.replacen("\"step\":1,", &format!("\"step\":{step},"), 1);
-    fs::write(path, String::from_iter((1..=STEPS).map(numbered)))?;
+    let mut file = File::create(path)?;
+    (1..=STEPS).try_for_each(|step| file.write_all(numbered(step).as_bytes()))?;
     report::line("rlhf-train", bench.ours("rlhf-train", "report run")?, "");
     fs::remove_dir_all(bench.path("run"))?;
     Ok(Vec::new())

@@ -154,7 +154,6 @@ impl Case {
         let whole = bench.ours("rlhf-train", &format!("{flags} {} {our_dtype} {PLAIN}", self.our_flags))?;
         let (rate, (seconds, flops)) =
             (before.midpoint(Limit::MatrixRate.rate()?), read_metrics(bench, self.unit)?);
-        Bf16Instruction::choose(None);
 
         let mut row =
             Row::bound(self.name, Cost { seconds, ..whole }, Limit::MatrixRate.share(flops, seconds, rate));

@@ -103,14 +103,23 @@ impl Case {
             bench.peer(&PEER, &line)?.inspect(|(theirs, _)| row.against(&PEER, *theirs));
             return Ok(row);
         };
-        let (before, whole) = (limit.rate()?, ours()?);
-        let printed = fs::read_to_string(bench.path("stderr"))?;
-        let numbers = printed.rsplit("took ").next().into_iter().flat_map(str::split_whitespace);
-        let [seconds, gigaflop] = *Vec::from_iter(numbers.filter_map(|word| word.parse::<f64>().ok()))
-            .first_chunk()
-            .context("it gave no time")?;
-        let share = limit.share(gigaflop * 1e9, seconds, before.midpoint(limit.rate()?));
-        let mut row = Row::bound(self.name, Cost { seconds, ..whole }, share);
+        let timed = |_| {
+            let (before, whole) = (limit.rate()?, ours()?);
+            let printed = fs::read_to_string(bench.path("stderr"))?;
+            let numbers = printed.rsplit("took ").next().into_iter().flat_map(str::split_whitespace);
+            let [seconds, gigaflop] = *Vec::from_iter(numbers.filter_map(|word| word.parse::<f64>().ok()))
+                .first_chunk()
+                .context("it gave no time")?;
+            Ok((
+                Cost { seconds, ..whole },
+                limit.share(gigaflop * 1e9, seconds, before.midpoint(limit.rate()?)),
+            ))
+        };
+        // A shared machine's speed can change between a run and the measuring of its limit.
+        let mut runs: Vec<_> = (0..3).map(timed).collect::<Result<_>>()?;
+        runs.sort_by(|(_, (a, _)), (_, (b, _))| a.total_cmp(b));
+        let (cost, share) = runs.swap_remove(1);
+        let mut row = Row::bound(self.name, cost, share);
         bench.peers_work(&PEER, &line)?.inspect(|&theirs| row.against(&PEER, theirs));
         Ok(row)
     }
