@@ -15,6 +15,8 @@ use crate::forest::Segment;
 
 /// The sums that fit in vector registers.
 const RUN: usize = 64;
+/// For what that leaves of a head 32, 80 or 96 wide.
+const SHORT_RUN: usize = 16;
 /// In floats.
 const CACHE_LINE: usize = 16;
 /// Rows that are fetched together.
@@ -118,7 +120,8 @@ fn attend(
         for (head, out) in out.chunks_exact_mut(width).enumerate() {
             let (weights, first) = (&scores[head * rows.len() + block * AHEAD..], head / group * width);
             let rest = add_weighted::<RUN>(out, (values, first), weights);
-            add_weighted::<1>(rest, (values, first + width / RUN * RUN), weights);
+            let rest = add_weighted::<SHORT_RUN>(rest, (values, first + width / RUN * RUN), weights);
+            add_weighted::<1>(rest, (values, first + width / SHORT_RUN * SHORT_RUN), weights);
         }
     }
 }
