@@ -72,7 +72,7 @@ pub fn disk_seconds(path: &Path, bytes: u64) -> Result<f64> {
         let seconds = started.elapsed().as_secs_f64();
         fs::remove_file(path)?;
         // Freeing its blocks must not slow the next try.
-        File::open(path.with_file_name("."))?.sync_all()?;
+        rlhf_format::sync(&path.with_file_name("."))?;
         anyhow::Ok(seconds)
     };
     Ok(seconds(false)?.min(seconds(true)?))

@@ -14,7 +14,7 @@ mod shape;
 mod stack;
 mod trunk;
 
-pub use checkpoint::{Stored, Unwritten, WEIGHTS_FILE, write_tensors};
+pub use checkpoint::{Stored, Unwritten, WEIGHTS_FILE, Written, write_tensors};
 pub use generate::{Prompt, Response, Sampler, States};
 pub use head::{Head, Task, ValueHead};
 pub use lora::Lora;

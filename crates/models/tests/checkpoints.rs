@@ -200,7 +200,7 @@ fn a_file_that_is_synced_as_it_grows_has_the_library_s_bytes() {
     ];
     let unwritten =
         parts.iter().map(|&(name, ref shape, floats)| Unwritten::new(name, shape, move || Ok(floats.into())));
-    let hash = write_tensors(&path, unwritten.collect()).unwrap();
+    let hash = write_tensors(&path, unwritten.collect()).unwrap().hash;
 
     let views = parts.map(|(name, shape, floats)| {
         (name, TensorView::new(safetensors::Dtype::F32, shape, bytemuck::cast_slice(floats)).unwrap())

@@ -11,7 +11,7 @@ use rlhf_ops::{Entry, Weights};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
-use super::{Stored, Unwritten, write_tensors};
+use super::{Stored, Unwritten, Written, write_tensors};
 use crate::head::VALUE_HEAD_PREFIX;
 use crate::lora::{self, last_names, tensor_names};
 use crate::{Model, Task, Trained};
@@ -43,7 +43,7 @@ impl Model {
         base: &str,
         extra: &Map<String, Json>,
         folder: &Path,
-    ) -> Result<()> {
+    ) -> Result<Written> {
         let (plan, lora) = (&self.plan, self.plan.lora.as_ref().context("the model has no adapters")?);
         let mut extra = extra.clone();
         extra.insert(BASE_HASH.into(), self.base_hash.get().map(u128::to_string).into());
@@ -80,7 +80,7 @@ impl Model {
         let tensors = saved().map(|Entry { name, shape, param }| {
             Unwritten::new(&format!("{PREFIX}{name}"), shape, || weights.read(*param))
         });
-        write_tensors(&folder.join(TENSORS), tensors.collect()).map(drop)
+        write_tensors(&folder.join(TENSORS), tensors.collect())
     }
 }
 

@@ -8,6 +8,6 @@ mod write;
 
 pub(crate) use load::Source;
 pub use stored::Stored;
-pub use write::{Unwritten, write_tensors};
+pub use write::{Unwritten, Written, write_tensors};
 
 pub const WEIGHTS_FILE: &str = "model.safetensors";

@@ -8,7 +8,7 @@ use anyhow::Result;
 use rlhf_ops::{Entry, Weights};
 use serde_json::{Map, Value as Json, json};
 
-use super::{Unwritten, WEIGHTS_FILE, write_tensors};
+use super::{Unwritten, WEIGHTS_FILE, Written, write_tensors};
 use crate::head::VALUE_HEAD_PREFIX;
 use crate::lora::{Adapted, merge};
 use crate::{Model, Task};
@@ -21,12 +21,12 @@ impl Model {
     }
 
     /// Writes the weights and config.json, with `extra` keys added, into an existing folder.
-    pub fn save(&self, weights: &Weights, extra: &Map<String, Json>, folder: &Path) -> Result<()> {
+    pub fn save(&self, weights: &Weights, extra: &Map<String, Json>, folder: &Path) -> Result<Written> {
         self.save_config(extra, &folder.join("config.json"))?;
         let entries = self.layout().entries().iter().filter(|entry| self.saves(entry));
         let tensors =
             entries.map(|entry| Unwritten::new(&entry.name, &entry.shape, || self.merged(weights, entry)));
-        write_tensors(&folder.join(WEIGHTS_FILE), tensors.collect()).map(drop)
+        write_tensors(&folder.join(WEIGHTS_FILE), tensors.collect())
     }
 
     /// A weight with all its digits, and its adapter added.

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread;
 
@@ -44,8 +44,15 @@ fn header(tensors: &[Unwritten]) -> Result<Vec<u8>> {
     Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }
 
-/// Gives the file's XXH3 once it is on the disk.
-pub fn write_tensors(path: &Path, mut tensors: Vec<Unwritten>) -> Result<u128> {
+/// A file that is on the disk.
+#[derive(Debug)]
+pub struct Written {
+    pub path: PathBuf,
+    /// The XXH3 of its bytes.
+    pub hash: u128,
+}
+
+pub fn write_tensors(path: &Path, mut tensors: Vec<Unwritten>) -> Result<Written> {
     tensors.sort_by(|a, b| a.name.cmp(&b.name));
     let (file, mut hash, mut written) = (File::create(path)?, Xxh3Default::new(), 0);
     thread::scope(|scope| {
@@ -73,5 +80,5 @@ pub fn write_tensors(path: &Path, mut tensors: Vec<Unwritten>) -> Result<u128> {
         Ok(syncing.join().expect("syncing does not panic")?)
     })?;
     file.sync_all()?;
-    Ok(hash.digest128())
+    Ok(Written { path: path.into(), hash: hash.digest128() })
 }

@@ -1,9 +1,8 @@
 //! All that a run needs to go on exactly: a saved model or adapter, with two more files beside it.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirEntry};
 use std::path::{Path, PathBuf};
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_format::note;
@@ -228,20 +227,19 @@ fn tensors<'a>(
     tensors
 }
 
-/// Into an empty folder. The model's files are checksummed while the rest is written.
+/// Into an empty folder.
 fn write(folder: &Path, snapshot: &Snapshot, tensors: Vec<Unwritten>, state: &State) -> Result<()> {
-    snapshot.write(folder, false)?;
-    let of_model: Vec<_> = fs::read_dir(folder)?.collect::<Result<_, _>>()?;
-    let seal = |file: &DirEntry| {
-        sync(&file.path())?;
-        anyhow::Ok((file.file_name().display().to_string(), digest(&file.path())?))
-    };
-    let (of_tensors, checksums) = thread::scope(|scope| {
-        let sealing = scope.spawn(|| of_model.iter().map(seal).collect::<Result<BTreeMap<_, _>>>());
-        (write_tensors(&folder.join(TENSORS), tensors), sealing.join().expect("sealing does not panic"))
-    });
-    let (state, mut checksums) = (serde_json::value::to_raw_value(state)?, checksums?);
-    checksums.extend([(TENSORS.into(), hex(of_tensors?)), (STATE.into(), checksum(&state))]);
+    let written = [snapshot.write(folder, false)?, write_tensors(&folder.join(TENSORS), tensors)?];
+    let state = serde_json::value::to_raw_value(state)?;
+    let mut checksums = BTreeMap::from([(STATE.into(), checksum(&state))]);
+    for file in fs::read_dir(folder)? {
+        let file = file?;
+        let checksum = match written.iter().find(|written| written.path == file.path()) {
+            Some(written) => hex(written.hash),
+            None => sync(&file.path()).and_then(|()| digest(&file.path()))?,
+        };
+        checksums.insert(file.file_name().display().to_string(), checksum);
+    }
     let envelope = Envelope { format_version: FORMAT_VERSION, checksums, state };
     fs::write(folder.join(STATE), serde_json::to_vec(&envelope)?)?;
     sync(&folder.join(STATE)).and_then(|()| sync(folder))

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rlhf_models::Written;
 use rlhf_ops::Weights;
 use serde_json::{Map, Value, json};
 
@@ -20,16 +21,16 @@ pub struct Snapshot<'a> {
 }
 
 impl Snapshot<'_> {
-    /// Into an existing folder. A model with adapters is only those, unless it `is_merged`.
-    pub(super) fn write(&self, folder: &Path, is_merged: bool) -> Result<()> {
+    /// Into an existing folder. A model with adapters is only those, unless it `is_merged`. Gives the file of weights.
+    pub(super) fn write(&self, folder: &Path, is_merged: bool) -> Result<Written> {
         let Self { job, weights, extra_config, step } = self;
         ensure!(weights.is_finite()?, "the weights have overflowed, so they are not saved; lower --lr");
         let is_adapter = job.model.has_adapters() && !is_merged;
-        if is_adapter {
-            job.model.save_adapter(weights, job.repo.name(), extra_config, folder)?;
+        let written = if is_adapter {
+            job.model.save_adapter(weights, job.repo.name(), extra_config, folder)?
         } else {
-            job.model.save(weights, extra_config, folder)?;
-        }
+            job.model.save(weights, extra_config, folder)?
+        };
         job.tokenizer.save(folder)?;
         fs::write(
             folder.join("README.md"),
@@ -43,7 +44,7 @@ impl Snapshot<'_> {
             }
             fs::write(folder.join("generation_config.json"), format!("{generation:#}\n"))?;
         }
-        Ok(())
+        Ok(written)
     }
 }
 
@@ -62,11 +63,11 @@ impl RunFolder {
     }
 
     pub fn save(&self, snapshot: &Snapshot) -> Result<()> {
-        self.replace_model(self.trained_path(snapshot.job), |draft| snapshot.write(draft, false))
+        self.replace_model(self.trained_path(snapshot.job), |draft| snapshot.write(draft, false).map(drop))
     }
 
     pub fn save_merged(&self, snapshot: &Snapshot) -> Result<()> {
-        self.replace_model(self.model_path(), |draft| snapshot.write(draft, true))
+        self.replace_model(self.model_path(), |draft| snapshot.write(draft, true).map(drop))
     }
 
     /// Makes a checkpoint's model or adapter the run's. The weights take no further space where a file can have two names.
